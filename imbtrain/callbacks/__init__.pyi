@@ -1,0 +1,5 @@
+from .calibrate import Calibrate as Calibrate
+from .embedding import EmbeddingADASYN as EmbeddingADASYN
+from .embedding import EmbeddingBorderlineSMOTE as EmbeddingBorderlineSMOTE
+from .embedding import EmbeddingSMOTE as EmbeddingSMOTE
+from .refresh import RefreshSampler as RefreshSampler

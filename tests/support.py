@@ -1,0 +1,67 @@
+"""Data, a module and a Trainer that many tests share."""
+
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+ROOT = Path(__file__).parents[1]
+
+
+def shared_file(name):
+    """A file of the real data sets, which are kept beside the repository."""
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"needs ../shared/data/{name}")
+    return path
+
+
+def blobs(sizes, features=6, spread=1.0, seed=0):
+    """Shuffled Gaussian classes. Their centres do not depend on the seed."""
+    centres = torch.randn(len(sizes), features, generator=torch.Generator().manual_seed(1234))
+    generator = torch.Generator().manual_seed(seed)
+    y = torch.repeat_interleave(torch.tensor(sizes))
+    y = y[torch.randperm(len(y), generator=generator)]
+    return centres[y] * spread + torch.randn(len(y), features, generator=generator), y
+
+
+class PlainModule(L.LightningModule):
+    """A classifier that knows nothing of imbtrain. One output means a single logit."""
+
+    def __init__(self, features=6, outputs=2, lr=1e-2):
+        super().__init__()
+        self.encoder = nn.Sequential(nn.Linear(features, 32), nn.ReLU(), nn.Linear(32, 16))
+        self.head = nn.Linear(16, outputs)
+        self.lr = lr
+
+    def forward(self, x):
+        return self.head(self.encoder(x).relu())
+
+    def loss(self, logits, y):
+        if logits.shape[-1] == 1:
+            return F.binary_cross_entropy_with_logits(logits[:, 0], y.float())
+        return F.cross_entropy(logits, y)
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(self(batch[0]), batch[1])
+
+    def validation_step(self, batch, batch_idx):
+        self(batch[0])
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=self.lr)
+
+
+def quiet_trainer(trainer_class=L.Trainer, **options):
+    """A CPU Trainer that prints and writes nothing unless asked to."""
+    defaults = {
+        "accelerator": "cpu",
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    return trainer_class(**defaults | options)
