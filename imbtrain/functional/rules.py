@@ -1,0 +1,127 @@
+"""The rules of each resampling method, apart from the search for neighbours.
+
+Each is a pure tensor function with no Python loop and no wait on the host, so a training step can
+call it. For the same reason none checks the values that it is given.
+"""
+
+from typing import Literal, TypeAlias
+
+import torch
+from torch import Tensor
+
+Vote: TypeAlias = Literal["majority", "all"]
+
+OUTLIER_SHARE = 0.8
+
+
+def count_others(labels: Tensor, neighbour_labels: Tensor) -> Tensor:
+    """How many of each row's neighbours, ``(..., k)``, are of another class.
+
+    A negative label marks a missing neighbour, which is not counted.
+
+    Example:
+        >>> count_others(torch.tensor([1, 0]), torch.tensor([[0, 1, 2], [0, 1, -1]]))
+        tensor([2, 1])
+    """
+    return ((neighbour_labels != labels[..., None]) & (neighbour_labels >= 0)).sum(-1)
+
+
+def adasyn_weights(others: Tensor, neighbours: Tensor | int) -> Tensor:
+    """ADASYN's weight for each row: the share of other classes among its ``neighbours``."""
+    return (others / neighbours).nan_to_num(0.0)
+
+
+def borderline_weights(others: Tensor, neighbours: Tensor | int) -> Tensor:
+    """1 for a row in danger, with half or more but not all of its ``neighbours`` against it.
+
+    Example:
+        >>> borderline_weights(torch.tensor([0, 4, 5, 9, 10]), 10)
+        tensor([0., 0., 1., 1., 0.])
+    """
+    return ((2 * others >= neighbours) & (others < neighbours)).float()
+
+
+def is_outlier(others: Tensor, neighbours: Tensor | int) -> Tensor:
+    """Whether a row lies so deep among other classes that its label is in doubt.
+
+    Count ``others`` among the row's class and an equally large sample of the other classes. At the
+    natural mix of a very rare class, nearly every row would look like an outlier.
+    """
+    return others > OUTLIER_SHARE * neighbours
+
+
+def outvoted(labels: Tensor, neighbour_labels: Tensor, vote: Vote = "majority") -> Tensor:
+    """The vote of edited nearest neighbours: whether a row's neighbours reject its label.
+
+    Args:
+        labels: Each row's class, ``(...)``.
+        neighbour_labels: Its neighbours' classes, ``(..., k)``; negative for a missing one.
+        vote: ``"majority"`` rejects a row if another class is the most frequent, with ties going
+            to the lowest class index. ``"all"`` rejects it if any neighbour differs.
+
+    Example:
+        >>> outvoted(torch.tensor([0, 0]), torch.tensor([[1, 0, 1], [1, 0, 0]]))
+        tensor([ True, False])
+    """
+    own = labels[..., None]
+    against = (neighbour_labels != own) & (neighbour_labels >= 0)
+    if vote == "majority":
+        support = (neighbour_labels == own).sum(-1, keepdim=True)
+        votes = (neighbour_labels[..., None] == neighbour_labels[..., None, :]).sum(-1)
+        against &= votes + (neighbour_labels < own) > support
+    return against.any(-1)
+
+
+def in_tomek_link(labels: Tensor, nearest: Tensor) -> Tensor:
+    """Whether a row and its ``nearest`` row differ in class and are each other's nearest.
+
+    Example:
+        >>> in_tomek_link(torch.tensor([0, 1, 0]), torch.tensor([1, 0, 1]))
+        tensor([ True,  True, False])
+    """
+    rows = torch.arange(len(labels), device=labels.device)
+    return (nearest[nearest] == rows) & (labels[nearest] != labels)
+
+
+def draw_anchors(weights: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    """``count`` indices into ``weights``, which must not all be zero. Equal indices are adjacent.
+
+    The draw is systematic: each index comes up its expected number of times, rounded up or down.
+    """
+    order = torch.randperm(len(weights), generator=generator, device=generator.device)
+    order = order.to(weights.device)
+    edges = weights[order].cumsum(0, dtype=torch.float64)
+    # A start of 0 would pick a leading row of weight 0.
+    start = 1 - uniform((1,), generator, weights.device)
+    points = torch.arange(count, dtype=torch.float64, device=weights.device) + start
+    return order[torch.searchsorted(edges, points / count * edges[-1])]
+
+
+def draw_partners(
+    neighbours: Tensor, generator: torch.Generator, available: Tensor | None = None
+) -> Tensor:
+    """One entry from each list of ``neighbours``, ``(..., k)``.
+
+    Args:
+        neighbours: A list for each anchor.
+        generator: The source of randomness.
+        available: How many leading entries of each list are valid, ``(...)``. The default is all.
+    """
+    choices = neighbours.shape[-1] if available is None else available
+    column = (uniform(neighbours.shape[:-1], generator, neighbours.device) * choices).long()
+    return neighbours.gather(-1, column[..., None])[..., 0]
+
+
+def blend(anchors: Tensor, partners: Tensor, gap: Tensor) -> Tensor:
+    """Rows that lie ``gap`` of the way from ``anchors`` to ``partners``, both ``(N, ...)``.
+
+    ``gap`` is ``(N,)``, or has the rows' shape for one gap a feature.
+    """
+    gap = gap.reshape(gap.shape + (1,) * (anchors.ndim - gap.ndim))
+    return anchors.lerp(partners, gap.to(anchors.dtype))
+
+
+def uniform(shape: tuple[int, ...], generator: torch.Generator, device: torch.device) -> Tensor:
+    """Float32 draws from [0, 1) on ``device``, wherever ``generator`` lives."""
+    draws = torch.rand(shape, generator=generator, device=generator.device, dtype=torch.float32)
+    return draws.to(device)
