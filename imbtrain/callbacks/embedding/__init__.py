@@ -1,0 +1,9 @@
+"""Oversampling in embedding space, inside the training loop of an unedited LightningModule."""
+
+from imbtrain.callbacks.embedding.methods import (
+    EmbeddingADASYN,
+    EmbeddingBorderlineSMOTE,
+    EmbeddingSMOTE,
+)
+
+__all__ = ["EmbeddingADASYN", "EmbeddingBorderlineSMOTE", "EmbeddingSMOTE"]

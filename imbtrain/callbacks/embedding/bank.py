@@ -1,0 +1,71 @@
+"""The latest embeddings of each class."""
+
+import torch
+from torch import Tensor, nn
+
+from imbtrain.functional.rules import uniform
+
+
+class Bank(nn.Module):
+    """A ring of ``size`` embeddings for each class. Slot ``c * size + i`` belongs to class ``c``.
+
+    One spare slot at the end takes the rows that are not kept, so that every shape is known ahead
+    and no method waits on the host.
+    """
+
+    def __init__(self, classes: int, size: int, width: int) -> None:
+        super().__init__()
+        self.classes, self.size = classes, size
+        self.rows = nn.Buffer(torch.zeros(classes * size + 1, width, dtype=torch.float32))
+        self.steps = nn.Buffer(torch.zeros(classes * size + 1, dtype=torch.long))
+        self.written = nn.Buffer(torch.zeros(classes, dtype=torch.long))
+
+    @property
+    def rings(self) -> Tensor:
+        """The embeddings by class, ``(C, size, D)``."""
+        return self.rows[:-1].view(self.classes, self.size, -1)
+
+    @property
+    def fill(self) -> Tensor:
+        """How many rows each class holds."""
+        return self.written.clamp(max=self.size)
+
+    @property
+    def occupied(self) -> Tensor:
+        """Which slots hold a row, ``(C, size)``."""
+        return torch.arange(self.size, device=self.rows.device) < self.written[:, None]
+
+    def ages(self, step: int) -> Tensor:
+        """Steps since each slot was written, ``(C, size)``."""
+        return step - self.steps[:-1].view(self.classes, self.size)
+
+    def add(self, rows: Tensor, labels: Tensor, step: int) -> None:
+        """Keep the last rows of each class. A label of ``C`` or a non-finite row is passed over."""
+        rows = rows.float()
+        labels = labels.where(rows.sum(1).isfinite(), self.classes)
+        counts = labels.new_zeros(self.classes + 1).index_add_(0, labels, torch.ones_like(labels))
+        ordered, order = labels.sort(stable=True)
+        from_end = counts.cumsum(0)[ordered] - torch.arange(len(labels), device=labels.device)
+        self.written += counts[:-1]
+        position = (self.written[ordered.clamp(max=self.classes - 1)] - from_end) % self.size
+        slots = (ordered * self.size + position).where(
+            (from_end <= self.size) & (ordered < self.classes), len(self.rows) - 1
+        )
+        self.rows.index_copy_(0, torch.empty_like(slots).scatter_(0, order, slots), rows)
+        self.rows[-1] = 0
+        self.steps.index_fill_(0, slots, step)
+
+    def draw_recent(
+        self, labels: Tensor, step: int, max_age: int, generator: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """For each label, the slot of a row under ``max_age`` steps old, and whether one exists."""
+        recent = (self.occupied & (self.ages(step) < max_age)).sum(1)[labels]
+        back = (uniform(labels.shape, generator, labels.device) * recent).long()
+        return labels * self.size + (self.written[labels] - 1 - back) % self.size, recent > 0
+
+    def sample(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Up to ``count`` rows of any class in random order, and their labels; -1 marks padding."""
+        occupied = self.occupied.flatten()
+        lots = uniform(occupied.shape, generator, occupied.device) + occupied
+        slots = lots.topk(min(count, len(lots))).indices
+        return self.rows[slots], (slots // self.size).where(occupied[slots], -1)
