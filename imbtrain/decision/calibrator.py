@@ -1,0 +1,163 @@
+"""Turn logits into true-to-life probabilities."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from imbtrain.checks import TensorLike, as_labels, as_logits, as_tensor, check_count, check_finite
+from imbtrain.functional.calibration import fit_calibration
+from imbtrain.functional.weights import as_amounts, as_shares, as_weights
+
+
+class Calibrator(nn.Module):
+    """``softmax(logits / temperature + bias)``, with one bias a class.
+
+    The biases undo what samplers and class weights did to the scores, and the temperature undoes
+    over- or under-confidence. Until it is fitted it is a plain softmax.
+
+    Args:
+        num_classes: The number of classes (2 for a single logit) or, if multilabel, of labels.
+        multilabel: Calibrate each column as a binary problem of its own. Probabilities are then
+            ``(N, L)``, and a prior is each label's positive rate.
+
+    Attributes:
+        prior: The class shares that the probabilities hold for; zeros before a fit.
+
+    Example:
+        >>> logits = torch.tensor([0.0, 1.0, 2.0, 3.0, 2.5])
+        >>> calibrator = Calibrator(2).fit(logits, [0, 0, 0, 0, 1])
+        >>> calibrator(logits).mean(0)
+        tensor([0.8000, 0.2000])
+    """
+
+    temperature: Tensor
+    bias: Tensor
+    prior: Tensor
+
+    def __init__(self, num_classes: int, *, multilabel: bool = False) -> None:
+        super().__init__()
+        self.num_classes = check_count(num_classes, "num_classes", 1 if multilabel else 2)
+        self.multilabel = multilabel
+        self.register_buffer("temperature", torch.ones(num_classes if multilabel else ()))
+        self.register_buffer("bias", torch.zeros(num_classes))
+        self.register_buffer("prior", torch.zeros(num_classes))
+
+    @classmethod
+    def from_priors(
+        cls, trained: TensorLike, prior: TensorLike, *, multilabel: bool = False
+    ) -> Calibrator:
+        """A calibrator that needs no validation data, only the two class mixes.
+
+        It trusts the network to be calibrated for the mix that it saw. One that has memorised
+        its rare rows is not, and is over-corrected: prefer :meth:`fit`.
+
+        Args:
+            trained: The class shares or counts of the training batches.
+            prior: The real-life class shares or counts.
+            multilabel: Both are the positive rate of each label instead.
+        """
+        seen = _as_rates(trained, "trained") if multilabel else as_shares(trained, "trained")
+        if not seen.all():
+            raise ValueError(f"trained={seen.tolist()} has an empty class. Count it as one row.")
+        calibrator = cls(len(seen), multilabel=multilabel)
+        calibrator.prior.copy_(seen)
+        return calibrator.set_prior(prior)
+
+    @torch.no_grad()
+    def fit(
+        self,
+        logits: TensorLike,
+        labels: TensorLike,
+        weights: TensorLike | None = None,
+        prior: TensorLike | None = None,
+    ) -> Calibrator:
+        """Fit on rows that the network was not trained on, and return this calibrator.
+
+        Args:
+            logits: ``(N, C)``, or a single logit.
+            labels: Class indices ``(N,)``; if multilabel, 0 or 1 ``(N, L)``.
+            weights: How many real-life rows each row stands for.
+            prior: The real-life class shares or counts, if these rows have another mix. For two
+                classes the positive rate will do.
+        """
+        scores = self._as_logits(logits)
+        check_finite(scores, "logits")
+        row_weights = as_weights(weights, scores)
+        shares = None if prior is None else self._as_prior(prior).to(row_weights)
+        target = as_tensor(labels, "labels").to(scores.device)
+        if self.multilabel:
+            scale, bias, shares = _fit_each_label(scores, target, row_weights, shares)
+        else:
+            target = as_labels(target, rows=len(scores), num_classes=self.num_classes)
+            scale, bias, shares = fit_calibration(scores, target, row_weights, shares)
+        self._store(temperature=1 / scale, bias=bias, prior=shares)
+        return self
+
+    def set_prior(self, prior: TensorLike) -> Calibrator:
+        """Move to new class shares without a refit, and return this calibrator.
+
+        This is exact if only the shares have changed, and not what each class looks like.
+        """
+        if not self.prior.any():
+            raise ValueError("This Calibrator has no prior to move from. Call fit first.")
+        new = self._as_prior(prior).to(self.prior)
+        if self.multilabel:
+            shift = new.logit() - self.prior.logit()
+        else:
+            shift = new.clamp_min(1e-30).log() - self.prior.clamp_min(1e-30).log()
+        self._store(bias=self.bias + shift, prior=new)
+        return self
+
+    def forward(self, logits: TensorLike) -> Tensor:
+        """Probabilities ``(N, C)``, in float32 or wider."""
+        scores = self._as_logits(logits)
+        scores = scores / self.temperature.to(scores) + self.bias.to(scores)
+        return scores.sigmoid() if self.multilabel else scores.softmax(1)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_classes}, multilabel={self.multilabel}"
+
+    def _as_logits(self, logits: TensorLike) -> Tensor:
+        given = as_tensor(logits, "logits")
+        scores = given if self.multilabel else as_logits(given)
+        if scores.shape[1:] != (self.num_classes,):
+            raise ValueError(
+                f"logits has shape {tuple(given.shape)} but this Calibrator has "
+                f"num_classes={self.num_classes}. Pass one column for each."
+            )
+        return scores.to(torch.promote_types(scores.dtype, torch.float32))
+
+    def _as_prior(self, prior: TensorLike) -> Tensor:
+        read = _as_rates if self.multilabel else as_shares
+        return read(prior, "prior", self.num_classes)
+
+    def _store(self, **buffers: Tensor) -> None:
+        # Tensors made under inference mode could never be loaded into or differentiated through.
+        with torch.inference_mode(False):
+            for name, value in buffers.items():
+                setattr(self, name, value.to(getattr(self, name), copy=True))
+
+
+def _as_rates(rates: TensorLike, name: str, labels: int | None = None) -> Tensor:
+    values = as_amounts(rates, name)
+    if values.shape != (labels or values.numel(),) or not ((values > 0) & (values < 1)).all():
+        raise ValueError(f"{name}={values.tolist()} is not a rate between 0 and 1 for each label.")
+    return values
+
+
+def _fit_each_label(
+    logits: Tensor, labels: Tensor, weights: Tensor, rates: Tensor | None
+) -> tuple[Tensor, ...]:
+    if labels.shape != logits.shape:
+        raise ValueError(
+            f"labels has shape {tuple(labels.shape)} and logits {tuple(logits.shape)}. "
+            "Pass 0 or 1 for each logit."
+        )
+    fits = []
+    for i in range(logits.shape[1]):
+        prior = None if rates is None else as_shares(rates[i], "prior")
+        target = as_labels(labels[:, i], num_classes=2)
+        scale, bias, shares = fit_calibration(as_logits(logits[:, i]), target, weights, prior)
+        fits.append(torch.stack([scale, bias[1] - bias[0], shares[1]]))
+    return torch.stack(fits).unbind(1)

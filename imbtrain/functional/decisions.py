@@ -1,0 +1,65 @@
+"""Choose actions by their expected cost."""
+
+import torch
+from torch import Tensor
+
+from imbtrain.checks import TensorLike, as_probabilities, as_tensor
+from imbtrain.costs import widest_float
+from imbtrain.functional.cost_tables import check_table
+
+
+def expected_costs(probs: TensorLike, table: Tensor, multilabel: bool = False) -> Tensor:
+    r"""What each action is expected to cost each row: :math:`\sum_j c_{aj}(x) P(j \mid x)`.
+
+    Args:
+        probs: Calibrated probabilities, ``(N, C)`` or ``(N,)``; if multilabel, ``(N, L)``.
+        table: Costs, as :func:`~imbtrain.functional.cost_tables.cost_table` lays them out.
+        multilabel: Whether each column is a binary problem of its own.
+
+    Returns:
+        ``(N, A)``; if multilabel, ``(N, L, A)``.
+
+    Reference:
+        Elkan (2001), The Foundations of Cost-Sensitive Learning, IJCAI.
+    """
+    values = as_tensor(probs, "probs")
+    if multilabel and values.ndim != 2:
+        raise ValueError(f"probs has shape {tuple(values.shape)}. Pass (N, L), a column a label.")
+    rows, labels = values.shape[0] if values.ndim else 0, values.shape[1] if multilabel else 1
+    values = _by_class(values.flatten() if multilabel else values)
+    check_table(table.shape, rows=rows, labels=labels, classes=values.shape[1])
+    dtype = widest_float(values.device)
+    values = values.to(dtype).unflatten(0, (rows, labels))
+    table = table.to(values.device, dtype)
+    if table.shape[0] == 1:
+        expected = torch.einsum("nlc,lac->nla", values, table[0])
+    else:
+        expected = (values[:, :, None] * table).sum(3)
+    return expected if multilabel else expected[:, 0]
+
+
+def _by_class(probs: Tensor) -> Tensor:
+    if not torch.compiler.is_compiling():
+        return as_probabilities(probs)
+    # An exported graph cannot branch on values, so it goes without the check.
+    probs = probs.reshape(probs.shape[0], -1)
+    return torch.cat([1 - probs, probs], 1) if probs.shape[1] == 1 else probs
+
+
+def cost_threshold(table: Tensor) -> Tensor:
+    """The probability above which action 1 is the cheaper of two, for costs ``(..., 2, 2)``.
+
+    It lies outside 0 to 1 where one action is always the cheaper.
+    """
+    if table.shape[-2:] != (2, 2):
+        raise ValueError(
+            f"costs has {table.shape[-2]} actions and {table.shape[-1]} classes, so no single "
+            "threshold decides. Call the rule on probabilities instead."
+        )
+    alarm, miss = table[..., 1, 0] - table[..., 0, 0], table[..., 0, 1] - table[..., 1, 1]
+    if (alarm + miss < 0).any():
+        raise ValueError(
+            "These costs favour action 1 for unlikely rows, not likely ones, so there is no "
+            "threshold to exceed. Check that errors cost more than right answers."
+        )
+    return (alarm / (alarm + miss)).nan_to_num(torch.inf, torch.inf, -torch.inf)

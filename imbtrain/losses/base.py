@@ -1,0 +1,186 @@
+"""What every loss shares: torch's options, row weights and a mean that ignores batch borders."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from imbtrain.checks import IGNORE_INDEX, TensorLike, as_tensor, check_choice
+from imbtrain.functional.losses import sigmoid_focal, softmax_focal
+from imbtrain.functional.weights import as_amounts
+from imbtrain.losses.targets import Batch, read_batch
+
+
+class Constant:
+    """A tensor that meets the logits on their device and in their type.
+
+    Unlike a buffer it needs no ``.to()``, adds no key to checkpoints and survives ``.half()``.
+    """
+
+    def __init__(self, values: Tensor) -> None:
+        self.values = values
+        self._cast = values
+
+    def like(self, logits: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():
+            return self.values.to(logits)
+        if (self._cast.dtype, self._cast.device) != (logits.dtype, logits.device):
+            with torch.inference_mode(False):  # validation may come first, and training needs it
+                self._cast = self.values.to(logits)
+        return self._cast
+
+
+class Loss(nn.Module):
+    """Cross-entropy, and the base of the other losses, which all take these options.
+
+    It takes what ``nn.CrossEntropyLoss`` takes or, for a single logit or with ``multilabel``,
+    what ``nn.BCEWithLogitsLoss`` takes. The result is float32 or wider.
+
+    Args:
+        weight: A weight for each class. Where it cannot be that (multilabel, or a single logit
+            with other than two weights), it is broadcast against the logits.
+        pos_weight: The weight of class 1 of two; if multilabel, one for each label.
+        multilabel: Treat each logit as a binary problem of its own; labels are the last axis.
+        ignore_index: Targets of this value add nothing and are not counted.
+        reduction: ``"mean"`` divides the sum by the number of targets, never by their weights.
+        label_smoothing: The share of each target to spread evenly over the classes.
+
+    Attributes:
+        calibratable: Whether a ``Calibrator`` can turn the trained scores into probabilities.
+        reweighted: Whether class weights apply. ``DeferredReweighting`` switches it.
+    """
+
+    calibratable = True
+    gamma = 0.0
+
+    def __init__(
+        self,
+        weight: list[float] | Tensor | None = None,
+        *,
+        pos_weight: float | list[float] | Tensor | None = None,
+        multilabel: bool = False,
+        ignore_index: int = IGNORE_INDEX,
+        reduction: Literal["mean", "sum", "none"] = "mean",
+        label_smoothing: float = 0.0,
+    ) -> None:
+        super().__init__()
+        check_choice(reduction, "reduction", ("mean", "sum", "none"))
+        self.multilabel = multilabel
+        self.ignore_index = ignore_index
+        self.reduction = reduction
+        self.label_smoothing = check_range(label_smoothing, "label_smoothing", 1)
+        self.reweighted = True
+        self._weight = None if weight is None else Constant(as_amounts(weight, "weight"))
+        self._pos_weight = self._own_weights = None
+        if pos_weight is not None:
+            positive = as_amounts(pos_weight, "pos_weight")
+            positive = positive.squeeze() if positive.numel() == 1 else positive
+            self._pos_weight = Constant(torch.stack([torch.ones_like(positive), positive], -1))
+
+    @property
+    def has_class_weights(self) -> bool:
+        """Whether there are class weights for ``reweighted`` to switch."""
+        return any((self._weight, self._pos_weight, self._own_weights))
+
+    @property
+    def log_shift(self) -> Tensor | None:
+        """What this loss adds to each class's log probability in the logits that it trains.
+
+        It is ``(C,)``, or ``(2,)`` for a single logit, or ``(L, 2)`` if labels differ; None
+        means no shift. Only differences between classes matter.
+        """
+        weights = self._declared_weights() if self.reweighted else []
+        logs = [values.cpu().float().clamp_min(1e-12).log() for values in weights]
+        return sum(logs[1:], logs[0]) if logs else None
+
+    def forward(self, logits: Tensor, target: Tensor, weights: TensorLike | None = None) -> Tensor:
+        """The loss, where ``weights`` has a weight for each row, or for each target."""
+        batch = read_batch(logits, target, self.multilabel, self.ignore_index)
+        own = None if self._own_weights is None else self._fitted(self._own_weights, batch)
+        return self._reduce(self._cross_entropy(self._adjust(batch), own), batch, weights)
+
+    def _adjust(self, batch: Batch) -> Batch:
+        """The batch with any offsets or margins added to its logits."""
+        return batch
+
+    def _declared_weights(self) -> list[Tensor]:
+        by_class = self._weight if self._weight_is_by_class() else None
+        return [part.values for part in (by_class, self._pos_weight, self._own_weights) if part]
+
+    def _weight_is_by_class(self) -> bool:
+        weight = self._weight
+        return not self.multilabel and weight is not None and weight.values.shape[1:] == ()
+
+    def _cross_entropy(self, batch: Batch, own: Tensor | None) -> Tensor:
+        if batch.sigmoid:
+            return sigmoid_focal(batch.logits, *self._sigmoid_masses(batch, own), self.gamma)
+        target, scale = self._softmax_masses(batch, own)
+        losses = softmax_focal(batch.logits, target, self.gamma)
+        return losses if scale is None else losses * scale
+
+    def _sigmoid_masses(self, batch: Batch, own: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The weight that each target puts on class 0 and on class 1."""
+        positive = batch.target
+        if self.label_smoothing:
+            positive = positive * (1 - self.label_smoothing) + self.label_smoothing / 2
+        weights = self._class_weights(batch, own)
+        if weights is None:
+            return 1 - positive, positive
+        return (1 - positive).mul_(weights[..., 0]), positive * weights[..., -1]
+
+    def _softmax_masses(self, batch: Batch, own: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Class indices with a weight for each, or the weight that each row puts on each class."""
+        target, weights = batch.target, self._class_weights(batch, own)
+        if target.ndim == 1 and not self.label_smoothing:
+            if weights is None:
+                return target, None
+            if weights.ndim == 1:
+                return target, weights.index_select(0, target)
+            return target, weights.gather(1, target[:, None])[:, 0]
+        floor, share = self.label_smoothing / batch.classes, 1 - self.label_smoothing
+        if target.ndim == 1:
+            mass = batch.logits.new_full((len(target), batch.classes), floor)
+            target = mass.scatter_(1, target[:, None], share + floor)
+        elif floor:
+            target = target * share + floor
+        return (target if weights is None else target * weights), None
+
+    def _class_weights(self, batch: Batch, own: Tensor | None) -> Tensor | None:
+        """The product of all class weights, with classes on the last axis."""
+        if not self.reweighted:
+            return None
+        if self._weight is not None:
+            weight = self._weight.like(batch.logits)
+            if batch.sigmoid and (self.multilabel or weight.shape != (2,)):
+                weight = weight[..., None].expand(*weight.shape, 2)
+            batch.check_by_class(weight, "weight")
+            own = weight if own is None else own * weight
+        if self._pos_weight is not None:
+            weight = self._pos_weight.like(batch.logits)
+            batch.check_by_class(weight, "pos_weight")
+            own = weight if own is None else own * weight
+        return own
+
+    def _fitted(self, by_class: Constant, batch: Batch) -> Tensor:
+        values = by_class.like(batch.logits)
+        batch.check_by_class(values, "counts")
+        return values
+
+    def _reduce(self, losses: Tensor, batch: Batch, weights: TensorLike | None) -> Tensor:
+        if batch.kept is not None:
+            losses = losses.where(batch.kept, 0)
+        if weights is not None:
+            losses = losses * batch.per_target(as_tensor(weights, "weights").to(losses))
+        if self.reduction == "none":
+            return losses.reshape(batch.shape)
+        if self.reduction == "sum":
+            return losses.sum()
+        return losses.mean() if batch.kept is None else losses.sum() / batch.kept.sum().clamp_min(1)
+
+
+def check_range(value: float, name: str, top: float = torch.inf) -> float:
+    """``value``, if it is a finite number from 0 to ``top``."""
+    if not (0 <= value <= top and value < torch.inf):
+        wanted = "0 or more" if top == torch.inf else f"a number from 0 to {top}"
+        raise ValueError(f"{name}={value!r} is out of range. Pass {wanted}.")
+    return float(value)
