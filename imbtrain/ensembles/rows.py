@@ -1,0 +1,81 @@
+"""The training rows of an ensemble, dense or sparse, and how its members read them."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.sparse import csr_array, issparse
+from torch import Tensor
+
+from imbtrain.checks import TensorLike, as_labels, as_tensor, check_finite
+from imbtrain.functional.weights import as_weights
+
+Features: TypeAlias = Tensor | csr_array
+Index: TypeAlias = NDArray[np.intp]
+
+
+def as_features(x: TensorLike | csr_array) -> Features:
+    """Finite float32 rows: a tensor ``(N, ...)``, or a sparse matrix if that is what ``x`` is."""
+    if issparse(x):
+        matrix = csr_array(x, dtype=np.float32)
+        check_finite(torch.from_numpy(matrix.sum(1)), "x")
+        return matrix
+    values = as_tensor(x, "x").float()
+    if values.ndim < 2:
+        raise ValueError(f"x has shape {tuple(values.shape)}. Pass one row an example, (N, ...).")
+    check_finite(values, "x")
+    return values
+
+
+def take(x: Features, rows: Index) -> Tensor:
+    """Each member's ``rows``, ``(M, B)``, as ``(M, B, ...)``. Sparse rows stay sparse."""
+    if isinstance(x, Tensor):
+        index = torch.from_numpy(rows.flatten()).to(x.device)
+        return x.index_select(0, index).unflatten(0, rows.shape)
+    cells = x[rows.ravel()].sorted_indices().tocoo()
+    where = torch.from_numpy(np.stack([*np.divmod(cells.row, rows.shape[1]), cells.col]))
+    shape = (*rows.shape, x.shape[1])
+    return torch.sparse_coo_tensor(where, cells.data, shape, check_invariants=False)
+
+
+def dense(x: Features) -> Tensor:
+    """A few rows as a dense tensor."""
+    return x if isinstance(x, Tensor) else torch.from_numpy(x.toarray())
+
+
+@dataclass
+class Rows:
+    """Checked training data on the CPU. ``weights`` are the real-life rows that each stands for."""
+
+    x: Features
+    y: Tensor
+    weights: Tensor
+    num_classes: int
+
+    @classmethod
+    def checked(cls, x: Any, y: TensorLike, weights: TensorLike | None, num_classes: int) -> "Rows":
+        features = as_features(x)
+        if isinstance(features, Tensor):
+            features = features.detach().cpu()
+        labels = as_labels(y, "y", rows=features.shape[0], num_classes=num_classes).cpu()
+        return cls(features, labels, as_weights(weights, labels), num_classes)
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def counts(self, rows: Index) -> Tensor:
+        """How many of ``rows`` each class has."""
+        return self.y[rows].bincount(minlength=self.num_classes)
+
+    def totals(self, rows: Index) -> Tensor:
+        """How much of the weight of ``rows`` each class has."""
+        return self.y[rows].bincount(self.weights[rows], self.num_classes)
+
+    def thinned(self, rows: Index, limit: int, seed: int) -> tuple[Index, Tensor]:
+        """At most ``limit`` of ``rows`` from each class, weighted to stand for them all."""
+        shuffled = np.random.default_rng(seed).permutation(rows)
+        labels = self.y.numpy()[shuffled]
+        kept = np.concatenate([shuffled[labels == c][:limit] for c in range(self.num_classes)])
+        return kept, self.weights[kept] * (self.totals(rows) / self.totals(kept))[self.y[kept]]
