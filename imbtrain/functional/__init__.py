@@ -1,7 +1,29 @@
-"""Neighbours and resampling as functions: tensors in, tensors out, on any device."""
+"""Neighbours and resampling as functions: tensors in, tensors out."""
 
+from imbtrain.functional.cleaning import enn, smote_enn, smote_tomek, tomek_links
 from imbtrain.functional.neighbours import knn
-from imbtrain.functional.oversampling import adasyn, smote
+from imbtrain.functional.oversampling import adasyn, borderline_smote, random_oversample, smote
 from imbtrain.functional.resampled import Resampled
+from imbtrain.functional.undersampling import (
+    cluster_undersample,
+    distance_undersample,
+    near_miss,
+    random_undersample,
+)
 
-__all__ = ["Resampled", "adasyn", "knn", "smote"]
+__all__ = [
+    "Resampled",
+    "adasyn",
+    "borderline_smote",
+    "cluster_undersample",
+    "distance_undersample",
+    "enn",
+    "knn",
+    "near_miss",
+    "random_oversample",
+    "random_undersample",
+    "smote",
+    "smote_enn",
+    "smote_tomek",
+    "tomek_links",
+]

@@ -1,53 +1,148 @@
-"""Which rows breed, how often and with whom."""
+"""Which rows breed, how often and with whom. Indices only: blending is a separate step."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+import warnings
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from imbtrain.checks import TensorLike, as_labels, as_tensor
+from imbtrain.checks import TensorLike, check_count
 from imbtrain.functional import rules
-from imbtrain.functional.neighbours import knn
+from imbtrain.functional.neighbours import nearest, nearest_others
+from imbtrain.functional.tables import as_labelled, as_points, rows_where, take
+
+# From all points, all labels and the rows of one class to a weight for each of those rows.
+Weigh: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+_GUARD_NEIGHBOURS = 10
 
 
 class Anchors(NamedTuple):
-    """The rows of one class that breed."""
+    """The rows of one class that breed.
+
+    Attributes:
+        rows: Their indices in the input, ``(A,)``.
+        weights: Each one's part of the new rows, ``(A,)``, in any unit.
+        partners: The rows that each may blend with, ``(A, k)``, nearest first.
+    """
 
     rows: Tensor
     weights: Tensor
     partners: Tensor
 
     def draw(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
-        """The source row, partner row and gap of ``count`` new rows."""
+        """The source row, partner row and gap of ``count`` new rows, grouped by source."""
         chosen = rules.draw_anchors(self.weights, count, generator)
-        partner = rules.draw_partners(self.partners[chosen], generator)
-        return self.rows[chosen], partner, rules.uniform((count,), generator, partner.device)
+        partner = rules.draw_partners(self.partners.index_select(0, chosen), generator)
+        gap = rules.uniform((count,), generator, partner.device)
+        return self.rows.index_select(0, chosen), partner, gap
 
 
 def smote_anchors(
     x: TensorLike, y: TensorLike, classes: Iterable[int], *, k: int = 5, guard: bool = False
 ) -> dict[int, Anchors]:
     """SMOTE's anchors for each of ``classes``."""
-    x, y = as_tensor(x, "x"), as_labels(y, "y")
-    found = {}
-    for label in classes:
-        rows = (y == label).nonzero()[:, 0]
-        lone = len(rows) == 1
-        partners = rows[:, None] if lone else rows[knn(x[rows], k=min(k, len(rows) - 1))[1]]
-        found[label] = Anchors(rows, torch.ones(len(rows), device=rows.device), partners)
-    return found
+    x, y = as_labelled(x, y)
+    return find_anchors(as_points(x), y, classes, k, guard)
 
 
 def adasyn_anchors(
-    x: TensorLike, y: TensorLike, classes: Iterable[int], *, k: int = 5, guard: bool = False
+    x: TensorLike, y: TensorLike, classes: Iterable[int], *, k: int = 5, guard: bool = True
 ) -> dict[int, Anchors]:
     """ADASYN's anchors for each of ``classes``."""
-    x, y = as_tensor(x, "x"), as_labels(y, "y")
-    found = smote_anchors(x, y, classes, k=k)
-    for label, anchors in found.items():
-        near = knn(x[anchors.rows], x, k + 1)[1][:, 1:]
-        weights = rules.adasyn_weights(rules.count_others(y[anchors.rows], y[near]), k)
-        if weights.any():
-            found[label] = anchors._replace(weights=weights)
+    x, y = as_labelled(x, y)
+    return find_anchors(as_points(x), y, classes, k, guard, partial(weigh_by_others, k=k))
+
+
+def find_anchors(
+    points: Tensor,
+    y: Tensor,
+    classes: Iterable[int],
+    k: int,
+    guard: bool,
+    weigh: Weigh | None = None,
+) -> dict[int, Anchors]:
+    """The anchors of each of ``classes``: evenly weighted, unless ``weigh`` says otherwise."""
+    k = check_count(k, "k")
+    members = {label: rows_where(y == label) for label in classes}
+    small = {label: len(rows) for label, rows in members.items() if len(rows) <= k}
+    if small:
+        warnings.warn(
+            f"k={k} needs {k + 1} rows of a class, but these classes have fewer: {small}. "
+            "Their rows blend with the neighbours that exist, and a lone row is copied.",
+            stacklevel=4,
+        )
+    if guard:
+        members = {label: _without_outliers(points, y, rows, k) for label, rows in members.items()}
+    if not members:
+        return {}
+
+    # One search serves every class.
+    breeding = torch.cat(list(members.values()))
+    weights = weigh(points, y, breeding) if weigh else torch.ones_like(breeding).float()
+    found, unweighted = {}, []
+    sizes = [len(rows) for rows in members.values()]
+    for (label, rows), shares in zip(members.items(), weights.split(sizes), strict=True):
+        if not shares.any():
+            unweighted.append(label)
+            shares = torch.ones_like(shares)
+        chosen = rows_where(shares > 0)
+        partners = rows[:, None]
+        if len(rows) > 1:
+            partners = rows[nearest_others(take(points, rows), chosen, min(k, len(rows) - 1))[1]]
+        found[label] = Anchors(rows[chosen], shares[chosen], partners)
+    if unweighted:
+        warnings.warn(
+            f"No row of classes {unweighted} lies on a border with another class. "
+            "Falling back to SMOTE for them.",
+            stacklevel=4,
+        )
     return found
+
+
+def weigh_by_others(
+    points: Tensor,
+    y: Tensor,
+    rows: Tensor,
+    k: int,
+    rule: Callable[[Tensor, int], Tensor] = rules.adasyn_weights,
+) -> Tensor:
+    """Apply ``rule`` to the number of other classes' rows among each row's ``k`` nearest."""
+    k = min(k, len(points) - 1)
+    return rule(rules.count_others(y[rows], y[nearest_others(points, rows, k)[1]]), k)
+
+
+def weigh_by_distance(
+    points: Tensor, y: Tensor, rows: Tensor, k: int, max_distance: float
+) -> Tensor:
+    """1 for a row that is on average within ``max_distance`` of its ``k`` nearest strangers."""
+    weights = torch.empty(len(rows), device=rows.device)
+    labels = y[rows]
+    for label in labels.unique():
+        distances, _ = nearest_strangers(points, y, rows[labels == label], k)
+        weights[labels == label] = (distances.mean(1) < max_distance).float()
+    return weights
+
+
+def nearest_strangers(points: Tensor, y: Tensor, rows: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """For ``rows`` of one class, the distances and indices of the nearest rows of other classes."""
+    strangers = rows_where(y != y[rows[0]])
+    distances, found = nearest(take(points, rows), take(points, strangers), min(k, len(strangers)))
+    return distances, strangers[found]
+
+
+def _without_outliers(points: Tensor, y: Tensor, rows: Tensor, k: int) -> Tensor:
+    """``rows`` of one class, less those whose label is in doubt."""
+    if len(rows) <= max(k, _GUARD_NEIGHBOURS):
+        return rows
+    strangers = rows_where(y != y[rows[0]])
+    # A fixed sample makes the anchors depend on the data alone.
+    sample = np.random.default_rng(0).choice(len(strangers), min(len(rows), len(strangers)), False)
+    pool = torch.cat([rows, strangers[sample]])
+    own = torch.arange(len(rows), device=rows.device)
+    outlier = weigh_by_others(take(points, pool), y[pool], own, _GUARD_NEIGHBOURS, rules.is_outlier)
+    kept = rows[~outlier]
+    return kept if len(kept) > k else rows

@@ -3,20 +3,27 @@
 import torch
 from torch import Tensor
 
-from imbtrain.checks import TensorLike, as_tensor
-from imbtrain.functional.neighbours import knn
+from imbtrain.checks import TensorLike
+from imbtrain.functional.neighbours import usable_k
+from imbtrain.functional.tables import as_points, as_table
 
 
 def assign_clusters(x: TensorLike, clusters: int, generator: torch.Generator) -> Tensor:
     """Each row's k-means cluster, ``(N,)``, with every feature scaled to unit variance."""
-    rows = as_tensor(x, "x").detach().flatten(1).float()
-    rows = rows / rows.std(0).clamp(min=1e-12)
-    centres = rows[torch.randperm(len(rows), generator=generator)[:clusters]]
-    for _ in range(20):
-        nearest = knn(rows, centres, 1)[1][:, 0]
-        sums = torch.zeros_like(centres).index_add_(0, nearest, rows)
-        centres = sums / nearest.bincount(minlength=len(centres)).clamp(min=1)[:, None]
-    return nearest
+    points = as_points(as_table(x, "x", allow_sparse=False))
+    spread = points.std(0, correction=0)
+    return k_means(points / spread.where(spread > 0, 1), clusters, generator)[0]
+
+
+def k_means(points: Tensor, clusters: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Each row's cluster and the clusters' centroids, found on the CPU."""
+    # Importing scikit-learn takes a second, which the other resamplers need not pay.
+    from sklearn.cluster import KMeans
+
+    seed = int(torch.randint(2**31, (), generator=generator, device=generator.device))
+    model = KMeans(usable_k(clusters, len(points), "clusters"), random_state=seed)
+    assignment = torch.from_numpy(model.fit_predict(points.cpu().numpy()))
+    return assignment.to(points.device, torch.int64), points.new_tensor(model.cluster_centers_)
 
 
 def cluster_quotas(common: Tensor, rare: Tensor, total: int) -> Tensor:

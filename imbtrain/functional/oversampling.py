@@ -1,33 +1,158 @@
 """Methods that add rows."""
 
+from collections.abc import Mapping
+from functools import partial
+from typing import Literal
+
 import torch
 
-from imbtrain.checks import as_labels, as_tensor
+from imbtrain.checks import TensorLike, check_choice, check_count
 from imbtrain.functional import rules
-from imbtrain.functional.anchors import adasyn_anchors, smote_anchors
+from imbtrain.functional.anchors import weigh_by_distance, weigh_by_others
+from imbtrain.functional.breeding import Brood, Gap
+from imbtrain.functional.columns import ColumnList
 from imbtrain.functional.resampled import Resampled
-from imbtrain.quotas import oversampled_counts
-from imbtrain.seeding import resolve_generator
 
 
-def _grow(find, x, y, *, k=5, ratio=None, counts=None, percent=None, generator=None):  # noqa
-    x, y = as_tensor(x, "x"), as_labels(y, "y")
-    generator = resolve_generator(generator)
-    sizes = y.bincount()
-    extra = oversampled_counts(sizes, ratio, counts, percent) - sizes
-    real = torch.arange(len(y), device=y.device)
-    parts = [(real, torch.full_like(real, -1), torch.zeros(len(y), device=y.device))]
-    for label, anchors in find(x, y, extra.nonzero()[:, 0].tolist(), k=k).items():
-        parts.append(anchors.draw(int(extra[label]), generator))
-    source, partner, gap = (torch.cat(part) for part in zip(*parts, strict=True))
-    new = slice(len(y), None)
-    blended = rules.blend(x[source[new]], x[partner[new]], gap[new])
-    return Resampled(torch.cat([x, blended]), y[source], source, partner, gap)
+def random_oversample(
+    x: TensorLike,
+    y: TensorLike,
+    *,
+    noise: float = 0.0,
+    ratio: float | None = None,
+    counts: Mapping[int, int] | None = None,
+    percent: float | None = None,
+    categorical: ColumnList = None,
+    count_columns: ColumnList = None,
+    generator: torch.Generator | None = None,
+) -> Resampled:
+    """Copy the rows of rare classes, each as often as the next, give or take one.
+
+    Args:
+        noise: Add Gaussian noise to the copies, this many times each feature's standard deviation
+            within the class. Categorical columns get none.
+
+    The other arguments are those of :func:`smote`.
+
+    Example:
+        >>> random_oversample(torch.arange(4.0), [0, 0, 0, 1]).x
+        tensor([0., 1., 2., 3., 3., 3.])
+    """
+    if not 0 <= noise < torch.inf:
+        raise ValueError(f"noise={noise!r} is out of range. Pass 0 or more.")
+    return Brood(x, y, ratio, counts, percent, categorical, count_columns, generator).copy(noise)
 
 
-def smote(x, y, **options):  # noqa
-    return _grow(smote_anchors, x, y, **options)
+def smote(
+    x: TensorLike,
+    y: TensorLike,
+    *,
+    k: int = 5,
+    ratio: float | None = None,
+    counts: Mapping[int, int] | None = None,
+    percent: float | None = None,
+    guard: bool = False,
+    gap: Gap = "row",
+    categorical: ColumnList = None,
+    count_columns: ColumnList = None,
+    generator: torch.Generator | None = None,
+) -> Resampled:
+    r"""Add rows between each rare row and its nearest neighbours of the same class.
+
+    .. math:: x_\text{new} = x_i + g \, (x_j - x_i), \quad g \sim U(0, 1)
+
+    Args:
+        x: Rows, ``(N, ...)``, or a sparse matrix. Integer rows are rounded after blending.
+        y: Class indices, ``(N,)``.
+        k: Neighbours from which a partner is drawn.
+        ratio: Lift each class to at least this share of the largest. The default is 1.
+        counts: Or give the exact size of each class named.
+        percent: Or add this percentage of its own size to each class but the largest.
+        guard: Keep rows that lie deep among other classes from breeding.
+        gap: Draw one gap for each ``"row"``, or one for each ``"feature"``.
+        categorical: Columns of category codes. A new row takes the most frequent code among its
+            source's ``k`` neighbours (SMOTE-NC).
+        count_columns: Columns that stay whole and non-negative.
+        generator: The source of randomness.
+
+    Reference:
+        Chawla, Bowyer, Hall and Kegelmeyer (2002), SMOTE: Synthetic Minority Over-sampling
+        Technique, JAIR 16.
+
+    Example:
+        >>> x = torch.tensor([0.0, 1.0, 2.0, 3.0, 10.0, 11.0])
+        >>> result = smote(x, [0, 0, 0, 0, 1, 1], k=1)
+        >>> result.y.tolist(), result.x[6:].floor().tolist()
+        ([0, 0, 0, 0, 1, 1, 1, 1], [10.0, 10.0])
+    """
+    brood = Brood(x, y, ratio, counts, percent, categorical, count_columns, generator)
+    return brood.blend(k, guard, gap)
 
 
-def adasyn(x, y, **options):  # noqa
-    return _grow(adasyn_anchors, x, y, **options)
+def borderline_smote(
+    x: TensorLike,
+    y: TensorLike,
+    *,
+    k: int = 5,
+    m: int = 10,
+    kind: Literal[1, 2] = 1,
+    max_distance: float | None = None,
+    ratio: float | None = None,
+    counts: Mapping[int, int] | None = None,
+    percent: float | None = None,
+    guard: bool = True,
+    gap: Gap = "row",
+    categorical: ColumnList = None,
+    count_columns: ColumnList = None,
+    generator: torch.Generator | None = None,
+) -> Resampled:
+    """SMOTE from the rare rows on a border with another class. With none, it warns and uses all.
+
+    Args:
+        m: A row is on the border if half or more, but not all, of its ``m`` nearest rows are of
+            other classes.
+        kind: 2 makes the nearest row of another class one more partner, with gaps under 0.5.
+        max_distance: Use another rule: a row is on the border if its mean distance to its ``k``
+            nearest rows of other classes is below this.
+
+    The other arguments are those of :func:`smote`.
+
+    Reference:
+        Han, Wang and Mao (2005), Borderline-SMOTE: A New Over-Sampling Method in Imbalanced Data
+        Sets Learning, ICIC.
+    """
+    check_choice(kind, "kind", (1, 2))
+    weigh = partial(weigh_by_others, k=check_count(m, "m"), rule=rules.borderline_weights)
+    if max_distance is not None:
+        if not max_distance > 0:
+            raise ValueError(f"max_distance={max_distance!r} is out of range. Pass more than 0.")
+        weigh = partial(weigh_by_distance, k=k, max_distance=max_distance)
+    brood = Brood(x, y, ratio, counts, percent, categorical, count_columns, generator)
+    return brood.blend(k, guard, gap, weigh, with_strangers=kind == 2)
+
+
+def adasyn(
+    x: TensorLike,
+    y: TensorLike,
+    *,
+    k: int = 5,
+    ratio: float | None = None,
+    counts: Mapping[int, int] | None = None,
+    percent: float | None = None,
+    guard: bool = True,
+    gap: Gap = "row",
+    categorical: ColumnList = None,
+    count_columns: ColumnList = None,
+    generator: torch.Generator | None = None,
+) -> Resampled:
+    """SMOTE in which a row breeds in proportion to the other classes among its ``k`` nearest rows.
+
+    If no row of a class has such a neighbour, it warns and uses all. The arguments are those of
+    :func:`smote`.
+
+    Reference:
+        He, Bai, Garcia and Li (2008), ADASYN: Adaptive Synthetic Sampling Approach for Imbalanced
+        Learning, IJCNN.
+    """
+    brood = Brood(x, y, ratio, counts, percent, categorical, count_columns, generator)
+    return brood.blend(k, guard, gap, partial(weigh_by_others, k=k))

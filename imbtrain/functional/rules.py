@@ -90,11 +90,13 @@ def draw_anchors(weights: Tensor, count: int, generator: torch.Generator) -> Ten
     """
     order = torch.randperm(len(weights), generator=generator, device=generator.device)
     order = order.to(weights.device)
-    edges = weights[order].cumsum(0, dtype=torch.float64)
-    # A start of 0 would pick a leading row of weight 0.
-    start = 1 - uniform((1,), generator, weights.device)
-    points = torch.arange(count, dtype=torch.float64, device=weights.device) + start
-    return order[torch.searchsorted(edges, points / count * edges[-1])]
+    # Whole numbers add up exactly, and on devices without float64.
+    edges = (weights[order] / weights.max() * 2**24).ceil().long().cumsum(0)
+    start = torch.randint(2**62, (), generator=generator, device=generator.device).to(edges.device)
+    steps, total, parts = torch.arange(count, device=edges.device), edges[-1], max(count, 1)
+    # This is (steps * total + start % total) // parts, arranged not to overflow.
+    points = steps * (total // parts) + (steps * (total % parts) + start % total) // parts
+    return order.index_select(0, torch.searchsorted(edges, points, right=True))
 
 
 def draw_partners(

@@ -1,0 +1,98 @@
+"""Columns that cannot simply be blended: categories and counts."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from imbtrain.functional.tables import as_points, rows_where, sparse_table
+
+ColumnList: TypeAlias = Sequence[int] | Sequence[bool] | None
+
+# One-hot columns past which the encoded table is kept sparse.
+_DENSE_CATEGORIES = 256
+
+
+class Columns:
+    """The categorical and count columns of a matrix, each given as indices or as a mask."""
+
+    def __init__(self, x: Tensor, categorical: ColumnList, count_columns: ColumnList) -> None:
+        self.categorical = _as_mask(categorical, "categorical", x)
+        self.counts = _as_mask(count_columns, "count_columns", x)
+        self.has_categories = bool(self.categorical.any())
+        self.has_counts = bool(self.counts.any())
+        if self.has_categories and x.is_sparse:
+            raise TypeError("categorical needs dense rows, but x is sparse. Make it dense first.")
+        if self.has_counts:
+            self._check_counts(x)
+
+    def points(self, x: Tensor, y: Tensor, classes: list[int]) -> Tensor:
+        """The space in which to find neighbours for the rows of ``classes``.
+
+        As in SMOTE-NC, categories that differ add the square of the median standard deviation of
+        those classes' other columns to a squared distance.
+        """
+        points = as_points(x)
+        if not (self.has_categories and classes):
+            return points
+        numbers = points[:, ~self.categorical]
+        spreads = torch.stack([numbers[y == label].std(0, correction=0) for label in classes])
+        spread = float(spreads.quantile(0.5)) if spreads.numel() else 0.0
+        growing = torch.isin(y, y.new_tensor(classes))
+        codes, width = [], 0
+        for column in x.detach()[:, self.categorical].to(points.dtype).T.contiguous():
+            # No search starts from a category that the growing classes lack, so those share a code.
+            known = column[growing].unique()
+            code = torch.searchsorted(known, column)
+            codes.append(code.where(torch.isin(column, known), len(known)) + width)
+            width += len(known) + 1
+        hot, value = torch.stack(codes, 1), (spread or 1.0) / 2**0.5
+        if width <= _DENSE_CATEGORIES:
+            return torch.cat([numbers, numbers.new_zeros(len(x), width).scatter_(1, hot, value)], 1)
+        rows = torch.arange(len(x), device=x.device).repeat_interleave(hot.shape[1])
+        values = numbers.new_full((len(rows),), value)
+        one_hot = sparse_table(torch.stack([rows, hot.flatten()]), values, (len(x), width))
+        return torch.cat([numbers.to_sparse(), one_hot], 1).coalesce()
+
+    def vote(self, x: Tensor, neighbours: Tensor) -> Tensor:
+        """The most frequent categories in each list of ``neighbours``; ties go to the nearest."""
+        ballots = x[neighbours[..., None], rows_where(self.categorical)]
+        votes = (ballots[:, :, None] == ballots[:, None]).sum(2)
+        return ballots.gather(1, votes.argmax(1, keepdim=True))[:, 0]
+
+    def settle(self, values: Tensor, dtype: torch.dtype, columns: Tensor | None = None) -> Tensor:
+        """New rows, or their entries in ``columns``, as valid values of ``dtype``."""
+        if self.has_counts:
+            is_count = self.counts if columns is None else self.counts[columns]
+            values = values.round().clamp(min=0).where(is_count, values)
+        if not dtype.is_floating_point:
+            info = torch.iinfo(torch.uint8 if dtype == torch.bool else dtype)
+            values = values.round().clamp(float(info.min), float(info.max))
+        return values.to(dtype)
+
+    def _check_counts(self, x: Tensor) -> None:
+        both = rows_where(self.counts & self.categorical).tolist()
+        if both:
+            raise ValueError(f"Columns {both} are in categorical and count_columns. Choose one.")
+        values = x.values()[self.counts[x.indices()[1]]] if x.is_sparse else x[:, self.counts]
+        wrong = values[(values < 0) | (values.double().frac() != 0)]
+        if len(wrong):
+            raise ValueError(
+                f"count_columns names a column that holds {wrong[0].item()}. "
+                "Name only columns of whole numbers from 0."
+            )
+
+
+def _as_mask(columns: ColumnList, name: str, x: Tensor) -> Tensor:
+    mask = np.zeros(x.shape[1], bool)
+    try:
+        if columns is not None and len(columns):
+            mask[np.asarray(columns)] = True
+    except (IndexError, TypeError) as error:
+        raise ValueError(
+            f"{name}={columns!r} does not pick from the {len(mask)} columns of x. "
+            "Pass a list of column indices, or a mask."
+        ) from error
+    return torch.from_numpy(mask).to(x.device)
