@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from imbtrain.checks import TensorLike, as_labels, as_logits, as_tensor, check_count, check_finite
 from imbtrain.functional.calibration import fit_calibration
+from imbtrain.functional.monotone import BentLine, bend, fit_bent_line
 from imbtrain.functional.weights import as_amounts, as_shares, as_weights
 
 
@@ -18,6 +19,9 @@ class Calibrator(nn.Module):
 
     Args:
         num_classes: The number of classes (2 for a single logit) or, if multilabel, of labels.
+        segments: Above 1, the log odds first pass through a rising line of this many straight
+            pieces, which mends what one temperature cannot; 8 does well. It needs two classes,
+            or ``multilabel``.
         multilabel: Calibrate each column as a binary problem of its own. Probabilities are then
             ``(N, L)``, and a prior is each label's positive rate.
 
@@ -34,14 +38,26 @@ class Calibrator(nn.Module):
     temperature: Tensor
     bias: Tensor
     prior: Tensor
+    knots: Tensor
+    slopes: Tensor
 
-    def __init__(self, num_classes: int, *, multilabel: bool = False) -> None:
+    def __init__(self, num_classes: int, *, segments: int = 1, multilabel: bool = False) -> None:
         super().__init__()
         self.num_classes = check_count(num_classes, "num_classes", 1 if multilabel else 2)
         self.multilabel = multilabel
-        self.register_buffer("temperature", torch.ones(num_classes if multilabel else ()))
+        self.segments = check_count(segments, "segments")
+        lines = (num_classes,) if multilabel else ()
+        self.register_buffer("temperature", torch.ones(lines))
         self.register_buffer("bias", torch.zeros(num_classes))
         self.register_buffer("prior", torch.zeros(num_classes))
+        if segments > 1:
+            if num_classes > 2 and not multilabel:
+                raise ValueError(
+                    f"segments={segments} bends the log odds of two classes, not {num_classes}. "
+                    "Leave it at 1."
+                )
+            self.register_buffer("knots", torch.zeros(*lines, segments - 1))
+            self.register_buffer("slopes", torch.ones(*lines, segments))
 
     @classmethod
     def from_priors(
@@ -64,7 +80,6 @@ class Calibrator(nn.Module):
         calibrator.prior.copy_(seen)
         return calibrator.set_prior(prior)
 
-    @torch.no_grad()
     def fit(
         self,
         logits: TensorLike,
@@ -81,16 +96,26 @@ class Calibrator(nn.Module):
             prior: The real-life class shares or counts, if these rows have another mix. For two
                 classes the positive rate will do.
         """
-        scores = self._as_logits(logits)
+        scores = self._as_logits(logits).detach()
         check_finite(scores, "logits")
         row_weights = as_weights(weights, scores)
         shares = None if prior is None else self._as_prior(prior).to(row_weights)
         target = as_tensor(labels, "labels").to(scores.device)
         if self.multilabel:
-            scale, bias, shares = _fit_each_label(scores, target, row_weights, shares)
+            line = _fit_each_label(scores, target, row_weights, shares, self.segments)
+            scale, bias, shares = line.scale, line.bias, line.rate
         else:
             target = as_labels(target, rows=len(scores), num_classes=self.num_classes)
-            scale, bias, shares = fit_calibration(scores, target, row_weights, shares)
+            if self.segments == 1:
+                scale, bias, shares = fit_calibration(scores, target, row_weights, shares)
+            else:
+                line = fit_bent_line(
+                    scores.diff()[:, 0], target, row_weights, shares, self.segments
+                )
+                scale, bias = line.scale, as_logits(line.bias[None])[0]
+                shares = torch.stack([1 - line.rate, line.rate])
+        if self.segments > 1:
+            self._store(knots=line.knots, slopes=line.slopes)
         self._store(temperature=1 / scale, bias=bias, prior=shares)
         return self
 
@@ -112,11 +137,15 @@ class Calibrator(nn.Module):
     def forward(self, logits: TensorLike) -> Tensor:
         """Probabilities ``(N, C)``, in float32 or wider."""
         scores = self._as_logits(logits)
+        if self.segments > 1:
+            odds = scores if self.multilabel else scores.diff()
+            odds = bend(odds, self.knots.to(odds), self.slopes.to(odds))
+            scores = odds if self.multilabel else as_logits(odds)
         scores = scores / self.temperature.to(scores) + self.bias.to(scores)
         return scores.sigmoid() if self.multilabel else scores.softmax(1)
 
     def extra_repr(self) -> str:
-        return f"{self.num_classes}, multilabel={self.multilabel}"
+        return f"{self.num_classes}, segments={self.segments}, multilabel={self.multilabel}"
 
     def _as_logits(self, logits: TensorLike) -> Tensor:
         given = as_tensor(logits, "logits")
@@ -147,8 +176,8 @@ def _as_rates(rates: TensorLike, name: str, labels: int | None = None) -> Tensor
 
 
 def _fit_each_label(
-    logits: Tensor, labels: Tensor, weights: Tensor, rates: Tensor | None
-) -> tuple[Tensor, ...]:
+    logits: Tensor, labels: Tensor, weights: Tensor, rates: Tensor | None, segments: int
+) -> BentLine:
     if labels.shape != logits.shape:
         raise ValueError(
             f"labels has shape {tuple(labels.shape)} and logits {tuple(logits.shape)}. "
@@ -158,6 +187,5 @@ def _fit_each_label(
     for i in range(logits.shape[1]):
         prior = None if rates is None else as_shares(rates[i], "prior")
         target = as_labels(labels[:, i], num_classes=2)
-        scale, bias, shares = fit_calibration(as_logits(logits[:, i]), target, weights, prior)
-        fits.append(torch.stack([scale, bias[1] - bias[0], shares[1]]))
-    return torch.stack(fits).unbind(1)
+        fits.append(fit_bent_line(logits[:, i], target, weights, prior, segments))
+    return BentLine(*map(torch.stack, zip(*fits, strict=True)))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 _CHUNK = 1 << 18  # logits handled at once: they stay in cache, and memory stays bounded
-_MAX_STEPS = 200
+MAX_STEPS = 200
 # Logits that rank no better than chance keep this much spread, so that their order survives.
 _LEAST_SPREAD = 1e-3
 
@@ -17,8 +17,8 @@ def fit_calibration(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The likeliest positive scale and biases.
 
-    The biases are free, so each class's mean probability equals its share. Half a row of each
-    side is counted as mislabelled, which keeps the scale finite on separable classes.
+    The biases are free, so each class's mean probability equals its share. About one row is
+    counted as mislabelled, which keeps the scale finite on separable classes.
 
     Args:
         logits: Finite, ``(N, C)``.
@@ -61,6 +61,11 @@ def fit_calibration(
     return scale, bias, shares / shares.sum()
 
 
+def mislabelled_share(counts: Tensor) -> Tensor:
+    """The share of labels to redraw from the class shares, so that about one in all changes."""
+    return 1 / (2 + counts.sum() - counts.square().sum() / counts.sum())
+
+
 def _fit_present(
     logits: Tensor, labels: Tensor, weights: Tensor, shares: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -76,7 +81,7 @@ def _fit_present(
 
     loss, gradient, hessian = likelihood(point)
     slack = 64 * torch.finfo(loss.dtype).eps
-    for _ in range(_MAX_STEPS):
+    for _ in range(MAX_STEPS):
         # Far from the optimum the curvature vanishes; this keeps a bias's step near 4 at most.
         hessian.diagonal()[:-1].add_(gradient[:-1].abs() / 4)
         hessian.diagonal().mul_(1 + 1e-9).add_(1e-30)
@@ -105,11 +110,9 @@ class _Likelihood:
             z -= z.mean(0)
             variance = variance + z.square().mean(0) @ w
             own = own + z.gather(0, y[None])[0] @ w
-        counts = labels[weights > 0].bincount().to(shares)
-        mislabelled = 1 / (2 + counts.sum() - counts.square().sum() / counts.sum())
         self.spread = variance.sqrt()
         # How far a row's own class scores above the others, on average.
-        self.gain = own * (1 - mislabelled)
+        self.gain = own * (1 - mislabelled_share(labels[weights > 0].bincount().to(shares)))
 
     def _chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
         # Classes come first, since sums over a short last axis are slow.

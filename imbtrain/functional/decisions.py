@@ -27,12 +27,12 @@ def expected_costs(probs: TensorLike, table: Tensor, multilabel: bool = False) -
         raise ValueError(f"probs has shape {tuple(values.shape)}. Pass (N, L), a column a label.")
     rows, labels = values.shape[0] if values.ndim else 0, values.shape[1] if multilabel else 1
     values = _by_class(values.flatten() if multilabel else values)
-    check_table(table.shape, rows=rows, labels=labels, classes=values.shape[1])
+    check_table(table, rows=rows, labels=labels, classes=values.shape[1])
     dtype = widest_float(values.device)
     values = values.to(dtype).unflatten(0, (rows, labels))
     table = table.to(values.device, dtype)
-    if table.shape[0] == 1:
-        expected = torch.einsum("nlc,lac->nla", values, table[0])
+    if table.ndim == 3:
+        expected = torch.einsum("nlc,lac->nla", values, table)
     else:
         expected = (values[:, :, None] * table).sum(3)
     return expected if multilabel else expected[:, 0]
@@ -63,3 +63,29 @@ def cost_threshold(table: Tensor) -> Tensor:
             "threshold to exceed. Check that errors cost more than right answers."
         )
     return (alarm / (alarm + miss)).nan_to_num(torch.inf, torch.inf, -torch.inf)
+
+
+def cheapest_within_budget(
+    expected: Tensor, action: int, limit: int, groups: Tensor | None = None
+) -> Tensor:
+    """The cheapest actions when at most ``limit`` rows of each group can get ``action``.
+
+    Args:
+        expected: Expected costs, ``(N, A)`` or ``(N, L, A)``.
+        action: The scarce action.
+        limit: How many rows may get it.
+        groups: Each row's group, ``(N,)``; by default all rows form one.
+    """
+    others = expected.clone()
+    others[..., action] = torch.inf
+    fallback_cost, fallback = others.min(-1)
+    wanted = expected.argmin(-1) == action
+    gain = (fallback_cost - expected[..., action]).where(wanted, -1)
+    order = gain.argsort(dim=0, descending=True, stable=True)
+    place = torch.ones_like(order).cumsum(0) - 1
+    if groups is not None:
+        ids, regroup = groups[order].sort(dim=0, stable=True)
+        order, sizes = order.gather(0, regroup), groups.bincount()
+        place -= (sizes.cumsum(0) - sizes)[ids]
+    affordable = torch.zeros_like(wanted).scatter(0, order, place < limit)
+    return fallback.masked_fill(wanted & affordable, action)

@@ -1,29 +1,31 @@
-"""The maths of the losses. Each function gives one value a row and leaves the mean to its caller.
+"""The maths of the losses. Each gives one value a row, unless it takes a ``reduction``.
 
 A softmax target is class indices ``(N,)``, or the mass ``(N, C)`` that each row puts on each
 class: a probability times a class weight. A sigmoid target is the mass on each of the two classes.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 
-def softmax_focal(logits: Tensor, target: Tensor, gamma: float = 0.0) -> Tensor:
+def softmax_focal(logits: Tensor, target: Tensor, gamma: float) -> Tensor:
     r""":math:`-(1 - p_y)^\gamma \log p_y` of logits ``(N, C)``; cross-entropy if gamma is 0."""
-    if not gamma:
-        return F.cross_entropy(logits, target, reduction="none")
     if target.ndim == 1:
-        return _focus(-F.cross_entropy(logits, target, reduction="none"), gamma)
-    return (target * _focus(logits.log_softmax(1), gamma)).sum(1)
+        return _focus(F.cross_entropy(logits, target, reduction="none"), gamma)
+    return (target * _focus(-logits.log_softmax(1), gamma)).sum(1)
 
 
-def _focus(log_probs: Tensor, gamma: float) -> Tensor:
-    # The floor keeps the gradient finite at p = 1 when gamma is under 1.
-    return -log_probs * (-log_probs.expm1()).clamp_min(1e-12).pow(gamma)
+def _focus(surprise: Tensor, gamma: float) -> Tensor:
+    missed = -surprise.neg().expm1()
+    # Under 1, the power's slope is infinite at 0.
+    return surprise * (missed.clamp_min(1e-12) if gamma < 1 else missed).pow(gamma)
 
 
-def sigmoid_focal(logits: Tensor, negative: Tensor, positive: Tensor, gamma: float = 0.0) -> Tensor:
+def sigmoid_focal(logits: Tensor, negative: Tensor, positive: Tensor, gamma: float) -> Tensor:
     """:func:`softmax_focal` for single logits of any shape."""
     log_p, log_q = F.logsigmoid(logits), F.logsigmoid(-logits)
     if gamma:
@@ -31,28 +33,69 @@ def sigmoid_focal(logits: Tensor, negative: Tensor, positive: Tensor, gamma: flo
     return -torch.addcmul(positive * log_p, negative, log_q)
 
 
-def softmax_expected_cost(logits: Tensor, target: Tensor, regret: Tensor, blend: float) -> Tensor:
-    r""":math:`\sum_a (1 - b) r_a q_a - b (\max r - r_a) \log q_a`, for ``q = softmax(logits)``.
+def sigmoid_cross_entropy(
+    logits: Tensor, target: Tensor, weights: Tensor | None, reduction: str
+) -> Tensor:
+    """Binary cross-entropy with class ``weights`` ``(..., 2)``, in torch's own kernel."""
+    if weights is None:
+        return F.binary_cross_entropy_with_logits(logits, target, reduction=reduction)
+    negative = weights[..., 0].clamp_min(1e-20)  # the kernel wants their ratio
+    return F.binary_cross_entropy_with_logits(
+        logits, target, negative, reduction=reduction, pos_weight=weights[..., 1] / negative
+    )
+
+
+def softmax_expected_cost(logits: Tensor, target: Tensor, saved: Tensor, blend: float) -> Tensor:
+    r""":math:`(1 - b) (\max s - \sum_a s_a q_a) - b \sum_a s_a \log q_a`, with ``q`` the softmax.
 
     Args:
         logits: One for each action, ``(N, A)``.
         target: Class indices or masses.
-        regret: What each action costs over the class's best, ``(C, A)`` or ``(N, C, A)``.
+        saved: What each action saves over the class's worst, ``(C, A)`` or ``(N, C, A)``.
         blend: The share :math:`b` of cross-entropy.
     """
-    if target.ndim == 1:
-        own = regret[target] if regret.ndim == 2 else regret[torch.arange(len(target)), target]
-        worst = own.amax(1)
+    if target.ndim == 2:
+        own, best = (target[:, None] @ saved)[:, 0], (target * saved.amax(-1)).sum(1)
     else:
-        own, worst = (target[:, None] @ regret)[:, 0], (target * regret.amax(-1)).sum(1)
-    log_q = logits.log_softmax(1)
-    return ((1 - blend) * own * log_q.exp() - blend * (worst[:, None] - own) * log_q).sum(1)
+        own = (
+            saved.index_select(0, target)
+            if saved.ndim == 2
+            else saved[torch.arange(len(target)), target]
+        )
+        best = own.amax(1)
+    return _ForgoneSavings.apply(logits, own, blend).add(best, alpha=1 - blend)
+
+
+class _ForgoneSavings(torch.autograd.Function):
+    """Autograd would make a dozen temporaries of the logits' size for this; here there are two."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, saved: Tensor, blend: float) -> Tensor:
+        log_q = logits.log_softmax(1)
+        entropy = _row_dot(saved, log_q)
+        q = log_q.exp_()
+        expected = _row_dot(saved, q)
+        ctx.save_for_backward(q, saved, (1 - blend) * expected + blend * saved.sum(1))
+        ctx.blend = blend
+        return -expected.lerp(entropy, blend)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        q, saved, level = ctx.saved_tensors
+        upstream = upstream[:, None]
+        gradient = torch.add(level[:, None], saved, alpha=ctx.blend - 1).mul_(q)
+        return gradient.sub_(saved, alpha=ctx.blend).mul_(upstream), None, None
+
+
+def _row_dot(a: Tensor, b: Tensor) -> Tensor:
+    return (a[:, None] @ b[:, None].mT)[:, 0, 0]
 
 
 def sigmoid_expected_cost(logits: Tensor, alarm: Tensor, miss: Tensor, blend: float) -> Tensor:
     """:func:`softmax_expected_cost` for single logits, given the regrets of actions 1 and 0."""
-    expected = torch.addcmul(alarm * logits.sigmoid(), miss, (-logits).sigmoid())
-    return expected.lerp(sigmoid_focal(logits, alarm, miss), blend)
+    expected = miss.lerp(alarm, logits.sigmoid())
+    return expected.lerp(sigmoid_focal(logits, alarm, miss, 0), blend)
 
 
 def regrets(table: Tensor) -> Tensor:

@@ -1,49 +1,209 @@
-"""Metrics that hold for rare events. Each takes optional row weights; undefined values are NaN."""
+"""Metrics that hold for rare events.
+
+Each takes optional row weights, and is NaN where it is undefined. Metrics of scores are those of
+class 1 if there are two classes, and otherwise the mean over the classes, or labels, present.
+"""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from imbtrain.checks import TensorLike, as_labels, as_tensor, check_finite
+from imbtrain.checks import TensorLike, as_labels, as_probabilities
 from imbtrain.costs import CostMatrix, check_costs
-from imbtrain.functional.curves import Curve, class_curve
-from imbtrain.functional.weights import as_weights
+from imbtrain.functional.curves import Curve, class_curve, gain_curve
+from imbtrain.functional.scores import one_against_rest
+from imbtrain.functional.weights import as_weights, check_range
 
 
 def average_precision(
     probs: TensorLike, labels: TensorLike, weights: TensorLike | None = None
 ) -> Tensor:
-    """Average precision: of class 1 if there are two, else the mean over the classes present.
+    """The mean precision at the positives. Random scores get the positives' share of the rows.
 
     Example:
         >>> average_precision([0.9, 0.8, 0.3, 0.1], [1, 0, 1, 0])
         tensor(0.8333, dtype=torch.float64)
     """
-    return _over_classes(_average_precision, probs, labels, weights)
+    return _over_curves(area_under_precision, probs, labels, weights)
 
 
-def _average_precision(curve: Curve) -> Tensor:
-    found = curve.gained.diff(prepend=curve.gained.new_zeros(1))
-    return found @ curve.precision / curve.total_gain
+def roc_auc(probs: TensorLike, labels: TensorLike, weights: TensorLike | None = None) -> Tensor:
+    """The chance that a positive scores above a negative; ties count half."""
+    return _over_curves(area_under_roc, probs, labels, weights)
 
 
-def _over_classes(
+def recall_at_precision(
+    probs: TensorLike, labels: TensorLike, precision: float, weights: TensorLike | None = None
+) -> Tensor:
+    """The highest recall of any threshold with at least this precision."""
+    check_range(precision, "precision", 1)
+    return _over_curves(lambda c: _best_recall(c, c.precision >= precision), probs, labels, weights)
+
+
+def recall_at_fpr(
+    probs: TensorLike, labels: TensorLike, fpr: float, weights: TensorLike | None = None
+) -> Tensor:
+    """The highest recall of any threshold that flags at most this share of the negatives."""
+    check_range(fpr, "fpr", 1)
+    return _over_curves(
+        lambda c: _best_recall(c, ~(c.false_positive_rate > fpr)), probs, labels, weights
+    )
+
+
+def area_under_precision(curve: Curve) -> Tensor:
+    """Average precision, from a curve."""
+    return curve.steps @ curve.precision / curve.total_gain
+
+
+def area_under_roc(curve: Curve) -> Tensor:
+    """ROC AUC, from a curve."""
+    outranking = curve.steps @ (curve.lost + curve.lost_above) / 2
+    return 1 - outranking / (curve.total_gain * curve.total_loss)
+
+
+def _best_recall(curve: Curve, allowed: Tensor) -> Tensor:
+    return curve.gained[allowed][-1:].sum() / curve.total_gain
+
+
+def _over_curves(
     measure: Callable[[Curve], Tensor],
     probs: TensorLike,
     labels: TensorLike,
     weights: TensorLike | None,
 ) -> Tensor:
-    scores = as_tensor(probs, "probs").detach()
-    check_finite(scores, "probs")
-    scores = scores.reshape(len(scores), -1)
-    target = as_labels(labels, rows=len(scores), num_classes=max(scores.shape[1], 2))
-    w = as_weights(weights, scores)
-    if scores.shape[1] <= 2:
-        return measure(class_curve(scores[:, -1], target == 1, w))
-    return torch.stack(
-        [measure(class_curve(scores[:, c], target == c, w)) for c in target.unique().tolist()]
-    ).nanmean()
+    problems = one_against_rest(probs, labels, weights)
+    return torch.stack([measure(class_curve(*problem)) for _, *problem in problems]).nanmean()
+
+
+def calibration_error(
+    probs: TensorLike, labels: TensorLike, weights: TensorLike | None = None
+) -> Tensor:
+    """The widest gap between expected and actual positives in any range of scores, per positive.
+
+    The usual error divides by all rows, so that at 1:10,000 always saying "no" scores 0.0001.
+    Here it scores 1, and probabilities that are three times too high score 2. There are no bins
+    to choose. True probabilities score up to about ``1.6 / sqrt(positives)`` by chance.
+
+    Example:
+        >>> calibration_error([0.75, 0.75, 0.75, 0.75], [1, 0, 0, 0]).item()
+        2.0
+    """
+    errors = []
+    for _, scores, positive, row_weights in one_against_rest(probs, labels, weights):
+        as_probabilities(scores)
+        actual = positive.to(row_weights)
+        curve = gain_curve(scores, row_weights * (actual - scores))
+        # The running gap peaks at a threshold, and dips just before one or at either end.
+        ends = torch.stack([curve.total_gain * 0, curve.total_gain - curve.total_loss])
+        dips = curve.gained - curve.steps - curve.lost_above
+        low, high = torch.cat([ends, dips, curve.gained - curve.lost]).aminmax()
+        errors.append((high - low) / (row_weights @ actual))
+    return torch.stack(errors).nan_to_num(torch.nan, posinf=torch.nan).nanmean()
+
+
+def brier_score(probs: TensorLike, labels: TensorLike, weights: TensorLike | None = None) -> Tensor:
+    """The mean squared error of the probabilities: of class 1 of two, else summed over classes."""
+    errors = []
+    for _, scores, positive, row_weights in one_against_rest(probs, labels, weights):
+        as_probabilities(scores)
+        errors.append(row_weights @ (positive.to(row_weights) - scores) ** 2 / row_weights.sum())
+    return torch.stack(errors).sum()
+
+
+def class_totals(
+    actions: TensorLike,
+    labels: TensorLike,
+    weights: TensorLike | None = None,
+    num_classes: int | None = None,
+) -> Tensor:
+    """Sums that add up over batches, ``(3, C)``: each class's actual, predicted and right rows."""
+    actual = as_labels(labels, num_classes=num_classes)
+    predicted = as_labels(actions, "actions", rows=len(actual), num_classes=num_classes).to(actual)
+    row_weights = as_weights(weights, actual)
+    size = num_classes or max(len(actual.bincount()), len(predicted.bincount()))
+    totals = row_weights.new_zeros(3, size)
+    totals[0].index_add_(0, actual, row_weights)
+    totals[1].index_add_(0, predicted, row_weights)
+    totals[2].index_add_(0, actual, row_weights * (actual == predicted))
+    return totals
+
+
+def gmean_of(totals: Tensor) -> Tensor:
+    """The G-mean, from :func:`class_totals`."""
+    return (totals[2] / totals[0]).log().nanmean().exp()
+
+
+def _balanced_accuracy_of(totals: Tensor) -> Tensor:
+    return (totals[2] / totals[0]).nanmean()
+
+
+def _mcc_of(totals: Tensor) -> Tensor:
+    actual, predicted, right = totals
+    rows = actual.sum()
+    spread = (actual @ (rows - actual)) * (predicted @ (predicted.sum() - predicted))
+    return torch.where(spread > 0, (right.sum() * rows - actual @ predicted) / spread.sqrt(), 0)
+
+
+def gmean(actions: TensorLike, labels: TensorLike, weights: TensorLike | None = None) -> Tensor:
+    """The geometric mean of the recalls of the classes present; 0 if one is never found."""
+    return gmean_of(class_totals(actions, labels, weights))
+
+
+def balanced_accuracy(
+    actions: TensorLike, labels: TensorLike, weights: TensorLike | None = None
+) -> Tensor:
+    """The mean recall of the classes present."""
+    return _balanced_accuracy_of(class_totals(actions, labels, weights))
+
+
+def mcc(actions: TensorLike, labels: TensorLike, weights: TensorLike | None = None) -> Tensor:
+    """The Matthews correlation; 0 if the actions, or the labels, are all alike."""
+    return _mcc_of(class_totals(actions, labels, weights))
+
+
+def summary(
+    probs: TensorLike,
+    labels: TensorLike,
+    actions: TensorLike | None = None,
+    weights: TensorLike | None = None,
+) -> dict[str, Tensor]:
+    """The usual figures for a rare event, each a single number.
+
+    Args:
+        probs: Probabilities, ``(N, C)`` or ``(N,)``.
+        labels: Class indices.
+        actions: The class that each row was assigned; by default the likeliest.
+        weights: How many real-life rows each row stands for.
+
+    Returns:
+        ``ap`` beside ``ap_chance``, ``roc_auc``, ``brier``, ``calibration_error``,
+        ``balanced_accuracy``, ``gmean``, ``mcc``, and ``precision_<c>`` and ``recall_<c>`` for
+        each class.
+    """
+    values = as_probabilities(probs).detach()
+    target = as_labels(labels, rows=len(values), num_classes=values.shape[1]).to(values.device)
+    chosen = values.argmax(1) if actions is None else actions
+    totals = class_totals(chosen, target, weights, values.shape[1])
+    scores = values[:, 1].contiguous() if values.shape[1] == 2 else values
+    ranking = []
+    for _, *problem in one_against_rest(scores, target, weights):
+        curve = class_curve(*problem)
+        share = curve.total_gain.where(curve.total_gain > 0, torch.nan) / totals[0].sum()
+        ranking.append(torch.stack([area_under_precision(curve), share, area_under_roc(curve)]))
+    ap, chance, auc = torch.stack(ranking).nanmean(0)
+    return {
+        "ap": ap,
+        "ap_chance": chance,
+        "roc_auc": auc,
+        "brier": brier_score(scores, target, weights),
+        "calibration_error": calibration_error(scores, target, weights),
+        "balanced_accuracy": _balanced_accuracy_of(totals),
+        "gmean": gmean_of(totals),
+        "mcc": _mcc_of(totals),
+        **{f"precision_{c}": value for c, value in enumerate(totals[2] / totals[1])},
+        **{f"recall_{c}": value for c, value in enumerate(totals[2] / totals[0])},
+    }
 
 
 def cost_totals(

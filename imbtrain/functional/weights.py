@@ -1,5 +1,6 @@
-"""Check the row weights and class shares that losses, calibration and metrics take."""
+"""Check the row weights, groups, class shares and settings of losses, decisions and metrics."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,6 +35,16 @@ def as_weights(weights: TensorLike | None, rows: Tensor) -> Tensor:
     return values.flatten().to(rows.device, dtype)
 
 
+def as_groups(groups: TensorLike, rows: int) -> Tensor:
+    """An index from 0 for each row's group, from numbers, names or dates."""
+    values = groups.detach().cpu().numpy() if isinstance(groups, Tensor) else np.asarray(groups)
+    if values.shape != (rows,):
+        raise ValueError(f"groups has shape {values.shape} for {rows} rows. Pass one a row.")
+    if (values != values).any():
+        raise ValueError(f"groups[{(values != values).argmax()}] is missing. Give each row one.")
+    return torch.from_numpy(np.unique(values, return_inverse=True)[1])
+
+
 def as_shares(shares: TensorLike, name: str, num_classes: int | None = None) -> Tensor:
     """Class shares that sum to 1, from shares, counts, or the positive rate of two classes."""
     values = as_amounts(shares, name)
@@ -45,3 +56,18 @@ def as_shares(shares: TensorLike, name: str, num_classes: int | None = None) -> 
             "or count for each class or, for two classes, the positive rate."
         )
     return values / values.sum()
+
+
+def check_range(value: float, name: str, top: float = torch.inf) -> float:
+    """``value``, if it is a finite number from 0 to ``top``."""
+    if not (0 <= value <= top and value < torch.inf):
+        wanted = "0 or more" if top == torch.inf else f"a number from 0 to {top}"
+        raise ValueError(f"{name}={value!r} is out of range. Pass {wanted}.")
+    return float(value)
+
+
+def check_open_unit(value: float, name: str) -> float:
+    """``value``, if it lies strictly between 0 and 1."""
+    if not 0 < value < 1:
+        raise ValueError(f"{name}={value!r} is out of range. Pass a share above 0 and under 1.")
+    return float(value)

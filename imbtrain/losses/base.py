@@ -1,13 +1,15 @@
 """What every loss shares: torch's options, row weights and a mean that ignores batch borders."""
 
+import math
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from imbtrain.checks import IGNORE_INDEX, TensorLike, as_tensor, check_choice
-from imbtrain.functional.losses import sigmoid_focal, softmax_focal
-from imbtrain.functional.weights import as_amounts
+from imbtrain.functional.losses import sigmoid_cross_entropy, sigmoid_focal, softmax_focal
+from imbtrain.functional.weights import as_amounts, check_range
 from imbtrain.losses.targets import Batch, read_batch
 
 
@@ -71,11 +73,17 @@ class Loss(nn.Module):
         self.label_smoothing = check_range(label_smoothing, "label_smoothing", 1)
         self.reweighted = True
         self._weight = None if weight is None else Constant(as_amounts(weight, "weight"))
-        self._pos_weight = self._own_weights = None
+        self._own_weights: Constant | None = None
+        self._pos_weight = None
         if pos_weight is not None:
             positive = as_amounts(pos_weight, "pos_weight")
             positive = positive.squeeze() if positive.numel() == 1 else positive
             self._pos_weight = Constant(torch.stack([torch.ones_like(positive), positive], -1))
+
+    @property
+    def scores_classes(self) -> bool:
+        """Whether each logit stands for a class, and not for an action such as review."""
+        return True
 
     @property
     def has_class_weights(self) -> bool:
@@ -97,53 +105,45 @@ class Loss(nn.Module):
         """The loss, where ``weights`` has a weight for each row, or for each target."""
         batch = read_batch(logits, target, self.multilabel, self.ignore_index)
         own = None if self._own_weights is None else self._fitted(self._own_weights, batch)
-        return self._reduce(self._cross_entropy(self._adjust(batch), own), batch, weights)
+        return self._cross_entropy(self._adjust(batch), own, weights)
 
     def _adjust(self, batch: Batch) -> Batch:
         """The batch with any offsets or margins added to its logits."""
         return batch
 
     def _declared_weights(self) -> list[Tensor]:
-        by_class = self._weight if self._weight_is_by_class() else None
-        return [part.values for part in (by_class, self._pos_weight, self._own_weights) if part]
+        by_class = self._weight and not self.multilabel and self._weight.values.ndim == 1
+        parts = (self._weight if by_class else None, self._pos_weight, self._own_weights)
+        return [part.values for part in parts if part]
 
-    def _weight_is_by_class(self) -> bool:
-        weight = self._weight
-        return not self.multilabel and weight is not None and weight.values.shape[1:] == ()
-
-    def _cross_entropy(self, batch: Batch, own: Tensor | None) -> Tensor:
+    def _cross_entropy(
+        self, batch: Batch, own: Tensor | None, weights: TensorLike | None
+    ) -> Tensor:
+        by_class = self._class_weights(batch, own)
+        if self.gamma or not (batch.sigmoid or by_class is None or by_class.ndim == 1):
+            return self._reduce(self._focal(batch, by_class), batch, weights)
+        # torch's kernels serve, and in the usual case also sum, which a small model's step feels.
+        summed = weights is None and batch.kept is None and self.reduction != "none"
+        reduction, smoothing = "sum" if summed else "none", self.label_smoothing
         if batch.sigmoid:
-            return sigmoid_focal(batch.logits, *self._sigmoid_masses(batch, own), self.gamma)
-        target, scale = self._softmax_masses(batch, own)
+            losses = sigmoid_cross_entropy(
+                batch.logits, batch.smoothed(smoothing), by_class, reduction
+            )
+        else:
+            losses = F.cross_entropy(
+                batch.logits, batch.target, by_class, reduction=reduction, label_smoothing=smoothing
+            )
+        if not summed:
+            return self._reduce(losses, batch, weights)
+        return losses if self.reduction == "sum" else losses / max(math.prod(batch.shape), 1)
+
+    def _focal(self, batch: Batch, by_class: Tensor | None) -> Tensor:
+        if batch.sigmoid:
+            masses = batch.sigmoid_masses(by_class, self.label_smoothing)
+            return sigmoid_focal(batch.logits, *masses, self.gamma)
+        target, scale = batch.softmax_masses(by_class, self.label_smoothing)
         losses = softmax_focal(batch.logits, target, self.gamma)
         return losses if scale is None else losses * scale
-
-    def _sigmoid_masses(self, batch: Batch, own: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The weight that each target puts on class 0 and on class 1."""
-        positive = batch.target
-        if self.label_smoothing:
-            positive = positive * (1 - self.label_smoothing) + self.label_smoothing / 2
-        weights = self._class_weights(batch, own)
-        if weights is None:
-            return 1 - positive, positive
-        return (1 - positive).mul_(weights[..., 0]), positive * weights[..., -1]
-
-    def _softmax_masses(self, batch: Batch, own: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Class indices with a weight for each, or the weight that each row puts on each class."""
-        target, weights = batch.target, self._class_weights(batch, own)
-        if target.ndim == 1 and not self.label_smoothing:
-            if weights is None:
-                return target, None
-            if weights.ndim == 1:
-                return target, weights.index_select(0, target)
-            return target, weights.gather(1, target[:, None])[:, 0]
-        floor, share = self.label_smoothing / batch.classes, 1 - self.label_smoothing
-        if target.ndim == 1:
-            mass = batch.logits.new_full((len(target), batch.classes), floor)
-            target = mass.scatter_(1, target[:, None], share + floor)
-        elif floor:
-            target = target * share + floor
-        return (target if weights is None else target * weights), None
 
     def _class_weights(self, batch: Batch, own: Tensor | None) -> Tensor | None:
         """The product of all class weights, with classes on the last axis."""
@@ -176,11 +176,3 @@ class Loss(nn.Module):
         if self.reduction == "sum":
             return losses.sum()
         return losses.mean() if batch.kept is None else losses.sum() / batch.kept.sum().clamp_min(1)
-
-
-def check_range(value: float, name: str, top: float = torch.inf) -> float:
-    """``value``, if it is a finite number from 0 to ``top``."""
-    if not (0 <= value <= top and value < torch.inf):
-        wanted = "0 or more" if top == torch.inf else f"a number from 0 to {top}"
-        raise ValueError(f"{name}={value!r} is out of range. Pass {wanted}.")
-    return float(value)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from imbtrain.losses.base import check_range
+from imbtrain.functional.weights import check_range
 
 
 class CosineHead(nn.Linear):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from imbtrain.checks import TensorLike
@@ -9,7 +10,6 @@ from imbtrain.functional.cost_tables import (
     Costs,
     check_table,
     cost_table,
-    is_per_example,
     missing_costs,
     shared_cost_table,
 )
@@ -19,7 +19,8 @@ from imbtrain.functional.losses import (
     sigmoid_expected_cost,
     softmax_expected_cost,
 )
-from imbtrain.losses.base import Constant, Loss, check_range
+from imbtrain.functional.weights import check_range
+from imbtrain.losses.base import Constant, Loss
 from imbtrain.losses.targets import Batch, read_batch
 
 
@@ -42,11 +43,12 @@ class CostLoss(Loss):
         if unit is not None and not check_range(unit, "unit"):
             raise ValueError("unit=0 would divide by zero. Pass a typical cost of an error.")
         self.unit = unit
-        self._stored = self._latest = None
+        self._stored: tuple[Tensor, Constant] | None = None
+        self._latest: Tensor | None = None
         if costs is not None:
-            self._latest = shared_cost_table(costs, type(self).__name__, self.multilabel)
-            self.unit = unit or _least_regret(self._latest)
-            self._stored = Constant(self._prepare(self._latest) / self.unit)
+            self._latest = table = shared_cost_table(costs, type(self).__name__, self.multilabel)
+            self.unit = unit or _least_regret(table)
+            self._stored = table, Constant(self._prepare(table.squeeze(-3)) / self.unit)
 
     def forward(
         self,
@@ -57,43 +59,44 @@ class CostLoss(Loss):
     ) -> Tensor:
         """The loss, where ``weights`` and ``costs`` belong to this batch's rows."""
         if costs is not None:
-            self._latest = table = cost_table(costs, self.multilabel)
-            per_example = is_per_example(costs, self.multilabel)
-            self.calibratable &= not per_example
-            unit = self.unit or (1 if per_example else _least_regret(table))
-            prepared = Constant(self._prepare(table) / unit)
+            table = cost_table(costs, self.multilabel)
+            unit = self.unit or (1 if table.ndim == 4 else _least_regret(table))
+            prepared = Constant(self._prepare(table.squeeze(-3)) / unit)
         elif self._stored is not None:
-            prepared = self._stored
+            table, prepared = self._stored
         else:
             raise missing_costs(self)
-        shape = prepared.values.shape
-        batch = read_batch(
-            logits, target, self.multilabel, self.ignore_index, self._classes(shape[-1])
-        )
+        batch = read_batch(logits, target, self.multilabel, self.ignore_index, self._classes(table))
         check_table(
-            shape,
+            table,
             rows=batch.shape[0] if batch.shape else 1,
             labels=batch.shape[-1] if self.multilabel and len(batch.shape) > 1 else 1,
             classes=batch.classes,
         )
-        values = _laid_out(prepared.like(batch.logits), batch)
-        return self._reduce(self._losses(batch, values), batch, weights)
+        values = prepared.like(batch.logits)
+        if costs is not None:
+            self._latest = table
+        if table.ndim == 4:
+            self.calibratable = False
+            values = batch.spread_rows(values, by_label=table.shape[1] > 1)
+        return self._loss(batch, values, weights)
 
     def _prepare(self, table: Tensor) -> Tensor:
-        """What the loss needs of the costs: ``(rows, labels, ..., C)``."""
+        """What the loss needs of costs ``(..., A, C)``."""
         raise NotImplementedError
 
-    def _losses(self, batch: Batch, prepared: Tensor) -> Tensor:
+    def _loss(self, batch: Batch, prepared: Tensor, weights: TensorLike | None) -> Tensor:
         raise NotImplementedError
 
-    def _classes(self, in_costs: int) -> int | None:
+    def _classes(self, table: Tensor) -> int | None:
         """The number of classes, where the logits do not tell."""
         return None
 
     def _declared_weights(self) -> list[Tensor]:
         declared, table = super()._declared_weights(), self._latest
         if table is not None and table.shape[-2] == table.shape[-1]:
-            declared.append(mean_regrets(table).mean(0).squeeze(0))
+            weights = mean_regrets(table).squeeze(-2)
+            declared.append(weights.mean(0) if table.ndim == 4 else weights)
         return declared
 
 
@@ -106,7 +109,6 @@ class CostWeightedCrossEntropy(CostLoss):
     row. Arguments are those of :class:`CostLoss`.
 
     Example:
-        >>> import torch
         >>> from imbtrain import CostMatrix
         >>> loss = CostWeightedCrossEntropy(CostMatrix.binary(fp=2, fn=20), reduction="none")
         >>> loss(torch.zeros(2), torch.tensor([0, 1]))
@@ -120,8 +122,8 @@ class CostWeightedCrossEntropy(CostLoss):
     def _prepare(self, table: Tensor) -> Tensor:
         return mean_regrets(table)
 
-    def _losses(self, batch: Batch, prepared: Tensor) -> Tensor:
-        return self._cross_entropy(batch, prepared)
+    def _loss(self, batch: Batch, prepared: Tensor, weights: TensorLike | None) -> Tensor:
+        return self._cross_entropy(batch, prepared, weights)
 
 
 class ExpectedCostLoss(CostLoss):
@@ -147,27 +149,43 @@ class ExpectedCostLoss(CostLoss):
         super().__init__(costs, **options)
         self.blend = check_range(blend, "blend", 1)
 
+    @property
+    def scores_classes(self) -> bool:
+        table = self._latest
+        if table is None:
+            return True
+        if table.shape[-2] != table.shape[-1]:
+            return False
+        # In single rows a wrong action may well be the cheapest, so only shared costs are judged.
+        return table.ndim == 4 or not regrets(table).diagonal(dim1=-2, dim2=-1).any()
+
     def _prepare(self, table: Tensor) -> Tensor:
-        # Stored class by class, so that a row's regrets lie together.
-        return regrets(table).mT.contiguous().mT
+        # What each action saves over the worst, stored so that a class's values lie together.
+        return (table.amax(-2, keepdim=True) - table).mT.contiguous().mT
 
-    def _classes(self, in_costs: int) -> int:
-        return in_costs
+    def _classes(self, table: Tensor) -> int:
+        return table.shape[-1]
 
-    def _losses(self, batch: Batch, prepared: Tensor) -> Tensor:
+    def _loss(self, batch: Batch, prepared: Tensor, weights: TensorLike | None) -> Tensor:
         scored = 2 if batch.sigmoid else batch.logits.shape[1]
         if scored != prepared.shape[-2]:
             raise ValueError(
                 f"costs has {prepared.shape[-2]} actions but the logits score {scored}. "
                 "Give the network one output for each action."
             )
+        by_class = self._class_weights(batch, None)
         if batch.sigmoid:
-            negative, positive = self._sigmoid_masses(batch, None)
-            miss, alarm = (negative * r[..., 0] + positive * r[..., 1] for r in prepared.unbind(-2))
-            return sigmoid_expected_cost(batch.logits, alarm, miss, self.blend)
-        target, scale = self._softmax_masses(batch, None)
-        losses = softmax_expected_cost(batch.logits, target, prepared.mT, self.blend)
-        return losses if scale is None else losses * scale
+            negative, positive = batch.sigmoid_masses(by_class, self.label_smoothing)
+            alarm, miss = (
+                torch.addcmul(negative * saved[..., 0], positive, saved[..., 1])
+                for saved in prepared.unbind(-2)
+            )
+            losses = sigmoid_expected_cost(batch.logits, alarm, miss, self.blend)
+        else:
+            target, scale = batch.softmax_masses(by_class, self.label_smoothing)
+            losses = softmax_expected_cost(batch.logits, target, prepared.mT, self.blend)
+            losses = losses if scale is None else losses * scale
+        return self._reduce(losses, batch, weights)
 
 
 def _least_regret(table: Tensor) -> float:
@@ -175,14 +193,3 @@ def _least_regret(table: Tensor) -> float:
     if not by_class.any():
         raise ValueError("All actions cost the same, so there is nothing to learn. Check costs.")
     return by_class[by_class > 0].min().item()
-
-
-def _laid_out(values: Tensor, batch: Batch) -> Tensor:
-    """``(rows, labels, ...)`` values, arranged to broadcast against the batch's targets."""
-    rows, labels, *rest = values.shape
-    if rows == 1:
-        return values[0, 0] if labels == 1 else values[0]
-    if not batch.sigmoid:
-        return values[:, 0].repeat_interleave(batch.shape[1:].numel(), 0)
-    between = len(batch.shape) - 2
-    return values[:, 0] if between < 0 else values.reshape(rows, *[1] * between, labels, *rest)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from imbtrain.functional.losses import class_balanced_weights, ldam_margins
-from imbtrain.functional.weights import as_amounts
-from imbtrain.losses.base import Constant, Loss, check_range
+from imbtrain.functional.weights import as_amounts, check_range
+from imbtrain.losses.base import Constant, Loss
 from imbtrain.losses.targets import Batch
 
 Counts = list[float] | list[list[float]] | Tensor

@@ -1,5 +1,7 @@
 """Read logits and targets in every form that torch's two classification losses take."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,31 +22,55 @@ class Batch(NamedTuple):
     classes: int
     kept: Tensor | None  # which targets count, if any may be ignored
 
+    def smoothed(self, share: float) -> Tensor:
+        """The targets as probabilities, with ``share`` of each spread over the classes."""
+        target = self.target
+        if not target.is_floating_point():
+            target = self.logits.new_zeros(len(target), self.classes).scatter_(
+                1, target[:, None], 1
+            )
+        return target * (1 - share) + share / self.classes if share else target
+
+    def sigmoid_masses(self, weights: Tensor | None, smoothing: float) -> tuple[Tensor, Tensor]:
+        """The weight that each target puts on class 0 and on class 1, given class ``weights``."""
+        positive = self.smoothed(smoothing)
+        if weights is None:
+            return 1 - positive, positive
+        return (1 - positive) * weights[..., 0], positive * weights[..., 1]
+
+    def softmax_masses(
+        self, weights: Tensor | None, smoothing: float
+    ) -> tuple[Tensor, Tensor | None]:
+        """Class indices with a weight for each, or the weight that each row puts on each class."""
+        if self.target.ndim == 2 or smoothing:
+            target = self.smoothed(smoothing)
+            return (target if weights is None else target * weights), None
+        if weights is not None:
+            weights = weights.expand(len(self.target), -1).gather(1, self.target[:, None])[:, 0]
+        return self.target, weights
+
     def check_by_class(self, values: Tensor, name: str) -> None:
         """Refuse values for each class, or each label and class, that do not fit the logits."""
-        leading, room = values.shape[:-1], self.shape if self.sigmoid else ()
-        if values.shape[-1:] != (self.classes,) or (
-            leading
-            and (
-                len(leading) > len(room)
-                or any(a not in (1, b) for a, b in zip(leading[::-1], room[::-1], strict=False))
-            )
-        ):
+        room = self.shape if self.sigmoid else ()
+        if values.shape[-1:] != (self.classes,) or not _broadcasts(values.shape[:-1], room):
             raise ValueError(
                 f"{name} does not fit logits of shape {tuple(self.logits.shape)}, which have "
                 f"{self.classes} classes. Give one value for each class or, if multilabel, for "
                 "each label; pos_weight needs two classes."
             )
 
+    def spread_rows(self, values: Tensor, by_label: bool) -> Tensor:
+        """Values for each row, or each row and label, laid out for all of that row's targets."""
+        if self.sigmoid:
+            return values.unflatten(0, (-1, *[1] * (len(self.shape) - 1 - by_label)))
+        repeats = math.prod(self.shape[1:])
+        return values if repeats == 1 else values.repeat_interleave(repeats, 0)
+
     def per_target(self, weights: Tensor) -> Tensor:
         """Weights for each row, or for each target, laid out like the losses."""
-        shape = weights.shape
-        if shape == (*self.shape, 1):
-            shape = self.shape
+        shape: Sequence[int] = self.shape if weights.shape == (*self.shape, 1) else weights.shape
         shape = (*shape, *[1] * (len(self.shape) - len(shape)))
-        if len(shape) > len(self.shape) or any(
-            a not in (1, b) for a, b in zip(shape, self.shape, strict=True)
-        ):
+        if not _broadcasts(shape, self.shape):
             raise ValueError(
                 f"weights has shape {tuple(weights.shape)} but the targets {tuple(self.shape)}. "
                 "Pass one weight for each row, or for each target."
@@ -87,6 +113,12 @@ def read_batch(
     else:
         raise _mismatch(logits, target, "a class index, or class probabilities, for each row")
     return Batch(_rows(logits, axis), target, False, shape, classes, kept)
+
+
+def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
+    """Whether ``shape`` stretches to ``to``, without stretching ``to`` in turn."""
+    pairs = zip(shape[::-1], to[::-1], strict=False)
+    return not shape or (len(shape) <= len(to) and all(size in (1, full) for size, full in pairs))
 
 
 def _rows(values: Tensor, axis: int) -> Tensor:

@@ -1,5 +1,17 @@
 """Metrics that hold for rare events, however batches and ranks are cut."""
 
-from imbtrain.metrics.costs import MeanCost, Savings
+from imbtrain.functional.bootstrap import Interval, bootstrap
+from imbtrain.metrics.classification import GMean, RareEventMetrics, RecallAtFPR, RecallAtPrecision
+from imbtrain.metrics.costs import CostCurve, MeanCost, Savings
 
-__all__ = ["MeanCost", "Savings"]
+__all__ = [
+    "CostCurve",
+    "GMean",
+    "Interval",
+    "MeanCost",
+    "RareEventMetrics",
+    "RecallAtFPR",
+    "RecallAtPrecision",
+    "Savings",
+    "bootstrap",
+]

@@ -6,6 +6,11 @@ import torch
 import torch.distributed as dist
 import torchmetrics
 from torch import Tensor
+from torchmetrics.utilities import dim_zero_cat
+
+from imbtrain.checks import TensorLike
+from imbtrain.functional.scores import read_scored_rows
+from imbtrain.functional.weights import as_weights
 
 
 class Metric(torchmetrics.Metric):
@@ -18,6 +23,76 @@ class Metric(torchmetrics.Metric):
         super().__init__(**{"dist_sync_fn": _gather} | kwargs)
         for name in states:
             self.add_state(name, [], dist_reduce_fx="cat")
+
+    def _copy_state_dict(self) -> dict[str, Any]:
+        # forward() would clone every stored batch at every call, though none is ever changed.
+        return {name: list(getattr(self, name)) for name in self._defaults}
+
+
+class TotalsMetric(Metric):
+    """A metric of sums over the rows."""
+
+    totals: list[Tensor]
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__("totals", **kwargs)
+
+    def compute(self) -> Tensor:
+        if not len(self.totals):
+            return torch.tensor(torch.nan)
+        return self._from_totals(dim_zero_cat(self.totals).sum(0))
+
+    def plot(self, val: Any = None, ax: Any = None) -> Any:
+        """Draw the value, or ``val``: one value or several over time."""
+        return self._plot(val, ax)
+
+    def _add(self, totals: Tensor) -> None:
+        self.totals = [sum(self.totals, totals[None])]
+
+    def _from_totals(self, totals: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class RowsMetric(Metric):
+    """A metric that keeps every row, since bins blur the scores of a rare event."""
+
+    probs: list[Tensor]
+
+    def __init__(self, *extra_states: str, **kwargs: Any) -> None:
+        super().__init__("probs", "labels", "weights", *extra_states, **kwargs)
+
+    def update(
+        self, probs: TensorLike, target: TensorLike, weights: TensorLike | None = None
+    ) -> None:
+        """Add a batch: probabilities ``(N, C)`` or ``(N,)``, classes, and row weights if any."""
+        self._keep(probs, target, weights)
+
+    def plot(self, val: Any = None, ax: Any = None) -> Any:
+        """Draw this metric's curve or, given ``val``, one value or several over time.
+
+        Returns:
+            The figure and its axes.
+        """
+        if val is not None:
+            return self._plot(val, ax)
+        with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
+            return self._draw(ax)
+
+    def _draw(self, ax: Any) -> Any:
+        raise NotImplementedError
+
+    def _keep(
+        self, probs: TensorLike, target: TensorLike, weights: TensorLike | None, **extra: Tensor
+    ) -> None:
+        scores, labels = read_scored_rows(probs, target)
+        rows = {"probs": scores, "labels": labels, "weights": as_weights(weights, scores)} | extra
+        for name, values in rows.items():
+            getattr(self, name).append(values.clone())  # the caller may reuse its tensors
+
+    def _rows(self) -> dict[str, Any]:
+        if not len(self.probs):
+            raise ValueError(f"{type(self).__name__} has no rows yet. Call update first.")
+        return {name: dim_zero_cat(state) for name, state in self.metric_state.items()}
 
 
 def _gather(state: Tensor, group: Any = None) -> list[Tensor]:

@@ -2,23 +2,33 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
-from torchmetrics.utilities import dim_zero_cat
 
 from imbtrain.checks import TensorLike
-from imbtrain.costs import CostMatrix, check_shared_costs
+from imbtrain.costs import CostMatrix, check_costs, check_shared_costs
 from imbtrain.functional.cost_tables import missing_costs
+from imbtrain.functional.curves import cost_curve
 from imbtrain.functional.metrics import cost_totals, mean_cost_of, savings_of
-from imbtrain.metrics.base import Metric
+from imbtrain.functional.scores import positive_scores
+from imbtrain.metrics.base import Metric, RowsMetric, TotalsMetric
+from imbtrain.metrics.plots import plot_cost_curve
 
 
-class _CostMetric(Metric):
-    totals: list[Tensor]
-
-    def __init__(self, costs: CostMatrix | None = None, **kwargs: Any) -> None:
-        super().__init__("totals", **kwargs)
+class _HasCosts(Metric):
+    def __init__(self, costs: CostMatrix | None, *states: str, **kwargs: Any) -> None:
+        super().__init__(*states, **kwargs)
         self.costs = None if costs is None else check_shared_costs(costs, type(self).__name__)
+
+    def _costs(self, given: CostMatrix | None) -> CostMatrix:
+        costs = self.costs if given is None else given
+        if costs is None:
+            raise missing_costs(self)
+        return check_costs(costs)
+
+
+class _CostMetric(_HasCosts, TotalsMetric):
+    def __init__(self, costs: CostMatrix | None = None, **kwargs: Any) -> None:
+        super().__init__(costs, **kwargs)
 
     def update(
         self,
@@ -28,13 +38,7 @@ class _CostMetric(Metric):
         weights: TensorLike | None = None,
     ) -> None:
         """Add a batch: action indices, actual classes, and its own costs and row weights if any."""
-        costs = self.costs if costs is None else costs
-        if costs is None:
-            raise missing_costs(self)
-        self.totals = [sum(self.totals, cost_totals(actions, target, costs, weights)[None])]
-
-    def _sum(self) -> Tensor:
-        return dim_zero_cat(self.totals).sum(0) if len(self.totals) else torch.zeros(3)
+        self._add(cost_totals(actions, target, self._costs(costs), weights))
 
 
 class MeanCost(_CostMetric):
@@ -50,8 +54,8 @@ class MeanCost(_CostMetric):
 
     higher_is_better = False
 
-    def compute(self) -> Tensor:
-        return mean_cost_of(self._sum())
+    def _from_totals(self, totals: Tensor) -> Tensor:
+        return mean_cost_of(totals)
 
 
 class Savings(_CostMetric):
@@ -69,5 +73,38 @@ class Savings(_CostMetric):
 
     higher_is_better = True
 
-    def compute(self) -> Tensor:
-        return savings_of(self._sum())
+    def _from_totals(self, totals: Tensor) -> Tensor:
+        return savings_of(totals)
+
+
+class CostCurve(_HasCosts, RowsMetric):
+    """The mean cost at every threshold, for two classes: ``(thresholds, costs)``.
+
+    Args:
+        costs: The costs to use where a batch brings none.
+    """
+
+    def __init__(self, costs: CostMatrix | None = None, **kwargs: Any) -> None:
+        super().__init__(costs, "by_action", **kwargs)
+
+    def update(  # type: ignore[override]
+        self,
+        probs: TensorLike,
+        target: TensorLike,
+        costs: CostMatrix | None = None,
+        weights: TensorLike | None = None,
+    ) -> None:
+        """Add a batch: probabilities, actual classes, and its own costs and row weights if any."""
+        scores = positive_scores(probs)
+        table = self._costs(costs).to(scores.device).expand(len(scores)).by_action
+        self._keep(scores, target, weights, by_action=table)
+
+    def compute(self) -> tuple[Tensor, Tensor]:
+        return cost_curve(**self._arguments())
+
+    def _draw(self, ax: Any) -> Any:
+        return plot_cost_curve(**self._arguments(), ax=ax)
+
+    def _arguments(self) -> dict[str, Any]:
+        rows = self._rows()
+        return {"costs": CostMatrix(rows.pop("by_action"), rows="predicted"), **rows}

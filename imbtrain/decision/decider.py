@@ -1,0 +1,59 @@
+"""A network, its calibrator and a decision rule as one module."""
+
+import torch
+from torch import Tensor, nn
+
+from imbtrain.costs import CostMatrix
+from imbtrain.decision.calibrator import Calibrator
+
+
+class Decider(nn.Module):
+    """From a network's inputs to probabilities and actions. It puts its parts in eval mode.
+
+    Args:
+        network: Gives the logits.
+        calibrator: Fitted for this network.
+        rule: ``MinExpectedCost``, ``Budget``, or a fitted threshold rule.
+    """
+
+    def __init__(self, network: nn.Module, calibrator: Calibrator, rule: nn.Module) -> None:
+        super().__init__()
+        self.network, self.calibrator, self.rule = network, calibrator, rule
+        self.eval()
+
+    def forward(self, *inputs: Tensor, cost_by_action: Tensor | None = None) -> dict[str, Tensor]:
+        """The ``probabilities`` and ``actions`` for the network's ``inputs``.
+
+        Args:
+            inputs: What the network takes.
+            cost_by_action: These rows' own costs, as ``CostMatrix.by_action`` holds them:
+                ``(N, A, C)``. It is a tensor because an exported program takes nothing else.
+        """
+        probs = self.calibrator(self.network(*inputs))
+        costs = [] if cost_by_action is None else [CostMatrix(cost_by_action, rows="predicted")]
+        return {"probabilities": probs, "actions": self.rule(probs, *costs)}
+
+    def export(
+        self, *inputs: Tensor, cost_by_action: Tensor | None = None
+    ) -> torch.export.ExportedProgram:
+        """A program for ``torch.export.save`` that takes any number of rows and needs only torch.
+
+        The arguments are one row or more of what the program will be called with. They are not
+        saved with it.
+        """
+        self.eval()
+        options = {} if cost_by_action is None else {"cost_by_action": cost_by_action}
+        self(*inputs, **options)  # an exported graph has no checks, so run them once now
+
+        # Export would fix a size of 1 for good, so it sees the first row twice.
+        shapes, rows = torch.export.ShapesCollection(), torch.export.Dim.DYNAMIC
+        args = tuple(tensor[[0, 0]] for tensor in inputs)
+        kwargs = {name: tensor[[0, 0]] for name, tensor in options.items()}
+        for tensor in (*args, *kwargs.values()):
+            shapes[tensor] = {0: rows}
+        dynamic = shapes.dynamic_shapes(self, args, kwargs)
+        program = torch.export.export(self, args, kwargs, dynamic_shapes=dynamic, strict=False)
+        # Saved programs hold their example inputs, which may be someone's real data.
+        for tensor in (*args, *kwargs.values()):
+            tensor.detach().zero_()
+        return program

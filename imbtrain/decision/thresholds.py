@@ -1,0 +1,133 @@
+"""Decide by a threshold that is fitted on labelled scores, which need no calibration."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from imbtrain.checks import TensorLike, as_tensor, check_count
+from imbtrain.costs import CostMatrix, check_shared_costs, widest_float
+from imbtrain.functional.scores import as_scores, positive_scores
+from imbtrain.functional.thresholds import (
+    Objective,
+    best_threshold,
+    check_objective,
+    recall_floor_threshold,
+)
+from imbtrain.functional.weights import check_open_unit
+
+
+class _ThresholdRule(nn.Module):
+    threshold: Tensor
+
+    def __init__(self, num_labels: int | None) -> None:
+        super().__init__()
+        shape = () if num_labels is None else (check_count(num_labels, "num_labels"),)
+        self.register_buffer("threshold", torch.full(shape, torch.nan, dtype=torch.float64))
+
+    def forward(self, probs: TensorLike) -> Tensor:
+        """1 for each score that reaches the threshold, else 0."""
+        if not torch.compiler.is_compiling() and self.threshold.isnan().any():
+            raise ValueError(f"This {type(self).__name__} has no threshold yet. Call fit first.")
+        scores = self._scores(probs)
+        scores = scores.to(widest_float(scores.device))
+        return (scores >= self.threshold.to(scores)).long()
+
+    def _scores(self, probs: TensorLike) -> Tensor:
+        if not self.threshold.ndim:
+            return positive_scores(probs)
+        return self._by_label(as_scores(probs, independent=True), "probs")
+
+    def _by_label(self, values: Tensor, name: str) -> Tensor:
+        if values.shape[1:] != self.threshold.shape:
+            raise ValueError(
+                f"{name} has shape {tuple(values.shape)} but num_labels={len(self.threshold)}. "
+                "Pass a column for each label."
+            )
+        return values
+
+    def _fit(
+        self, choose: Callable[[Tensor, Tensor], Tensor], probs: TensorLike, labels: TensorLike
+    ) -> None:
+        scores, target = self._scores(probs), as_tensor(labels, "labels")
+        if self.threshold.ndim:
+            found = torch.stack(list(map(choose, scores.T, self._by_label(target, "labels").T)))
+        else:
+            found = choose(scores, target)
+        with torch.inference_mode(False):  # or it could never be loaded into
+            self.threshold = found.to(self.threshold, copy=True)
+
+
+class BestThreshold(_ThresholdRule):
+    """Flag the rows whose score reaches the threshold that did best on the rows fitted.
+
+    Args:
+        objective: ``"cost"``, ``"fbeta"``, ``"gmean"`` or ``"balanced_accuracy"``.
+        beta: For ``"fbeta"``, how many times recall outweighs precision.
+        costs: For ``"cost"``, the costs to use where a fit brings none.
+        num_labels: For a multilabel problem, the number of labels; each gets its own threshold.
+
+    Example:
+        >>> rule = BestThreshold("fbeta").fit([0.1, 0.2, 0.4, 0.5, 0.9], [0, 0, 1, 0, 1])
+        >>> rule([0.25, 0.35]).tolist()
+        [0, 1]
+    """
+
+    def __init__(
+        self,
+        objective: Objective = "fbeta",
+        *,
+        beta: float = 1.0,
+        costs: CostMatrix | None = None,
+        num_labels: int | None = None,
+    ) -> None:
+        super().__init__(num_labels)
+        check_objective(objective, beta, costs)
+        self.objective, self.beta = objective, beta
+        self.costs = None if costs is None else check_shared_costs(costs, type(self).__name__)
+
+    def fit(
+        self,
+        probs: TensorLike,
+        labels: TensorLike,
+        weights: TensorLike | None = None,
+        costs: CostMatrix | None = None,
+    ) -> BestThreshold:
+        """Fit on rows that the network was not trained on, and return this rule."""
+        costs = self.costs if costs is None else costs
+        choose = partial(
+            best_threshold, objective=self.objective, beta=self.beta, costs=costs, weights=weights
+        )
+        self._fit(choose, probs, labels)
+        return self
+
+
+class RecallFloor(_ThresholdRule):
+    """Flag as few rows as will still find ``recall`` of the positives to come, with ``confidence``.
+
+    Args:
+        recall: The share of positives to find.
+        confidence: The chance that a fit gives a threshold that does.
+        num_labels: For a multilabel problem, the number of labels; each gets its own threshold
+            and its own guarantee.
+    """
+
+    def __init__(
+        self, recall: float, confidence: float = 0.95, *, num_labels: int | None = None
+    ) -> None:
+        super().__init__(num_labels)
+        self.recall = check_open_unit(recall, "recall")
+        self.confidence = check_open_unit(confidence, "confidence")
+
+    def fit(self, probs: TensorLike, labels: TensorLike) -> RecallFloor:
+        """Fit on rows that shaped the network in no way, and return this rule.
+
+        Raises:
+            ValueError: If there are too few positives for any threshold to give the guarantee.
+        """
+        choose = partial(recall_floor_threshold, recall=self.recall, confidence=self.confidence)
+        self._fit(choose, probs, labels)
+        return self

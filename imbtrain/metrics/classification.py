@@ -1,0 +1,116 @@
+"""How well scores rank a rare event, how true they are, and how well decisions find it."""
+
+from typing import Any
+
+from torch import Tensor
+
+from imbtrain.checks import TensorLike, as_labels, as_probabilities, check_count
+from imbtrain.costs import CostMatrix, check_shared_costs
+from imbtrain.functional import metrics
+from imbtrain.functional.cost_tables import cost_table
+from imbtrain.functional.decisions import expected_costs
+from imbtrain.functional.weights import check_range
+from imbtrain.metrics import plots
+from imbtrain.metrics.base import RowsMetric, TotalsMetric
+
+
+class GMean(TotalsMetric):
+    """The geometric mean of the recalls of the classes present.
+
+    Example:
+        >>> GMean(2)([0, 1, 1, 1, 1], [0, 0, 0, 0, 1]).item()
+        0.5
+    """
+
+    higher_is_better = True
+
+    def __init__(self, num_classes: int = 2, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.num_classes = check_count(num_classes, "num_classes", 2)
+
+    def update(
+        self, actions: TensorLike, target: TensorLike, weights: TensorLike | None = None
+    ) -> None:
+        """Add a batch: predicted classes, actual ones, and row weights if any."""
+        self._add(metrics.class_totals(actions, target, weights, self.num_classes))
+
+    def _from_totals(self, totals: Tensor) -> Tensor:
+        return metrics.gmean_of(totals)
+
+
+class RecallAtPrecision(RowsMetric):
+    """The highest recall of any threshold with at least this ``precision``."""
+
+    higher_is_better = True
+
+    def __init__(self, precision: float, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.precision = check_range(precision, "precision", 1)
+
+    def compute(self) -> Tensor:
+        return metrics.recall_at_precision(**self._rows(), precision=self.precision)
+
+    def _draw(self, ax: Any) -> Any:
+        return plots.plot_precision_recall(**self._rows(), precision=self.precision, ax=ax)
+
+
+class RecallAtFPR(RowsMetric):
+    """The highest recall of any threshold that flags at most the share ``fpr`` of the negatives."""
+
+    higher_is_better = True
+
+    def __init__(self, fpr: float, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.fpr = check_range(fpr, "fpr", 1)
+
+    def compute(self) -> Tensor:
+        return metrics.recall_at_fpr(**self._rows(), fpr=self.fpr)
+
+    def _draw(self, ax: Any) -> Any:
+        return plots.plot_roc(**self._rows(), fpr=self.fpr, ax=ax)
+
+
+class RareEventMetrics(RowsMetric):
+    """The figures of :func:`imbtrain.functional.metrics.summary`, from one copy of the rows.
+
+    ``plot()`` draws precision-recall, ROC and reliability side by side; ``ax`` is three axes.
+
+    Args:
+        costs: Where a batch brings no actions, assign each row the class with the least expected
+            cost, not the likeliest one.
+
+    Example:
+        >>> figures = RareEventMetrics()([0.9, 0.4, 0.3, 0.1], [1, 0, 1, 0])
+        >>> figures["roc_auc"].item(), figures["recall_1"].item()
+        (0.75, 0.5)
+    """
+
+    def __init__(self, costs: CostMatrix | None = None, **kwargs: Any) -> None:
+        super().__init__("actions", **kwargs)
+        self.costs = None if costs is None else check_shared_costs(costs, type(self).__name__)
+        if costs is not None and costs.num_actions != costs.num_classes:
+            raise ValueError(
+                f"costs has {costs.num_actions} actions for {costs.num_classes} classes, but "
+                "precision and recall need a class for each row. Pass those as actions= instead."
+            )
+
+    def update(  # type: ignore[override]
+        self,
+        probs: TensorLike,
+        target: TensorLike,
+        actions: TensorLike | None = None,
+        weights: TensorLike | None = None,
+    ) -> None:
+        """Add a batch: probabilities, actual classes, and the classes assigned and row weights."""
+        values = as_probabilities(probs).detach()
+        if actions is None and self.costs is not None:
+            actions = expected_costs(values, cost_table(self.costs)).argmin(1)
+        chosen = values.argmax(1) if actions is None else actions
+        chosen = as_labels(chosen, "actions", rows=len(values), num_classes=values.shape[1])
+        self._keep(values, target, weights, actions=chosen.to(values.device))
+
+    def compute(self) -> dict[str, Tensor]:
+        return metrics.summary(**self._rows())
+
+    def _draw(self, ax: Any) -> Any:
+        return plots.plot_summary(**self._rows(), axes=ax)
