@@ -3,7 +3,8 @@
 from imbtrain.callbacks.embedding.methods import (
     EmbeddingADASYN,
     EmbeddingBorderlineSMOTE,
+    EmbeddingMixup,
     EmbeddingSMOTE,
 )
 
-__all__ = ["EmbeddingADASYN", "EmbeddingBorderlineSMOTE", "EmbeddingSMOTE"]
+__all__ = ["EmbeddingADASYN", "EmbeddingBorderlineSMOTE", "EmbeddingMixup", "EmbeddingSMOTE"]

@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 from imbtrain.functional.rules import uniform
 
+MAX_VALUES = 2**29
+
 
 class Bank(nn.Module):
     """A ring of ``size`` embeddings for each class. Slot ``c * size + i`` belongs to class ``c``.
@@ -15,7 +17,12 @@ class Bank(nn.Module):
 
     def __init__(self, classes: int, size: int, width: int) -> None:
         super().__init__()
-        self.classes, self.size = classes, size
+        if classes * size * width > MAX_VALUES:
+            raise ValueError(
+                f"bank_size={size} would keep {classes * size * width * 4 / 2**30:.1f} GiB for "
+                f"{classes} classes of width {width}. Pass a smaller bank_size."
+            )
+        self.classes, self.size, self.width = classes, size, width
         self.rows = nn.Buffer(torch.zeros(classes * size + 1, width, dtype=torch.float32))
         self.steps = nn.Buffer(torch.zeros(classes * size + 1, dtype=torch.long))
         self.written = nn.Buffer(torch.zeros(classes, dtype=torch.long))

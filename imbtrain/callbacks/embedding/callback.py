@@ -1,177 +1,234 @@
 """When embedding oversampling runs inside a Trainer."""
 
 import copy
-import math
-from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 
 from imbtrain.batches import LabelSource, batch_labels
 from imbtrain.callbacks.base import Callback
-from imbtrain.callbacks.embedding.oversampler import Observed, Oversampler
-from imbtrain.callbacks.embedding.synthesis import Recipe
-from imbtrain.callbacks.embedding.tap import Shadow
-from imbtrain.checks import IGNORE_INDEX, as_labels, check_choice, check_count
+from imbtrain.callbacks.embedding.oversampler import Oversampler
+from imbtrain.callbacks.embedding.plans import Recipe, Synthetic
+from imbtrain.callbacks.embedding.refusals import check_supported
+from imbtrain.callbacks.embedding.reports import plot_embeddings, summarise
+from imbtrain.callbacks.embedding.tap import HeadTap, Shadow
+from imbtrain.checks import IGNORE_INDEX, as_labels, check_count
+from imbtrain.functional.weights import check_range
 from imbtrain.heads import find_head
+from imbtrain.losses import Loss
 from imbtrain.quotas import checked_ratio
 from imbtrain.seeding import resolve_seed
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 
 class EmbeddingOversampling(Callback):
-    """Adds a loss on synthetic embeddings, and offsets the real logits to agree with it."""
+    """Adds a loss on synthetic embeddings, and offsets the real logits to agree with it.
 
-    anchor_weights: Callable[[Tensor, Tensor], Tensor] | None = None
+    The trained weights score for the target mix; ``Calibrate`` takes them back to real life.
+
+    Args:
+        recipe: How synthetic rows are made.
+        head: The submodule that turns embeddings into logits. By default, the output ``nn.Linear``.
+        ratio: Lift each class to at least this share of the largest.
+        weight: Of the synthetic loss, relative to the real one. At 0 only the offset is left.
+        warmup: Batches before the first synthetic rows. The offset does not wait for it.
+        loss: For the synthetic rows, in place of cross-entropy. It gets ``(rows, C)`` logits and
+            class indices, with its ``reduction`` set to ``"none"`` on a copy.
+        bank_size: Embeddings kept for each class.
+        labels: Their key or position in the batch, or a function of the batch.
+        ignore_index: Rows with this label are passed over.
+        seed: By default, the one given to ``seed_everything``.
+    """
 
     def __init__(
         self,
-        head: str | None = None,
-        ratio: float = 1.0,
-        k: int = 5,
+        recipe: Recipe,
+        head: str | None,
+        ratio: float,
+        weight: float,
         *,
-        weight: float = 0.25,
-        rows: int = 64,
         warmup: int = 0,
-        metric: Literal["euclidean", "cosine"] = "euclidean",
-        clean: Literal["enn", "tomek"] | None = None,
-        guard: bool = False,
         loss: nn.Module | None = None,
         bank_size: int = 32,
-        max_age: int = 32,
         labels: LabelSource = None,
         ignore_index: int = IGNORE_INDEX,
         seed: int | None = None,
     ) -> None:
-        check_choice(metric, "metric", ["euclidean", "cosine"])
-        check_choice(clean, "clean", [None, "enn", "tomek"])
-        if not 0 <= weight < math.inf:
-            raise ValueError(f"weight={weight!r} is out of range. Pass 0 or more.")
-        self.head, self.labels, self.ignore_index, self.seed = head, labels, ignore_index, seed
-        self.ratio, self.weight = float(checked_ratio(ratio)), weight
+        self.recipe, self.head, self.labels, self.ignore_index = recipe, head, labels, ignore_index
+        self.ratio = float(checked_ratio(ratio))
+        self.weight = check_range(weight, "weight")
         self.warmup = check_count(warmup, "warmup", 0)
         self.bank_size = check_count(bank_size, "bank_size")
-        self.recipe = Recipe(
-            check_count(k, "k"),
-            check_count(rows, "rows", 2),
-            check_count(max_age, "max_age", 0),
-            metric,
-            guard,
-            clean,
-            type(self).anchor_weights,
-        )
+        self.seed = None if seed is None else check_count(seed, "seed", 0)
+        if loss is not None and not callable(loss):
+            raise TypeError(f"loss={loss!r} is not a loss. Pass a module, such as FocalLoss().")
         self.loss = copy.copy(loss)
-        if self.loss is not None:
+        if hasattr(loss, "reduction"):
             vars(self.loss)["reduction"] = "none"
-        self._shadows: list[Shadow] = []
         self._state: Oversampler | None = None
-        self._saved: list[dict[str, Any]] | None = None
+        self._saved: list[dict[str, Any]] = []
+        self._shadow: Shadow | None = None
+        self._tap: HeadTap | None = None
+        self._drawn: Synthetic | None = None
+
+    def stats(self) -> dict[str, Tensor]:
+        """This rank's figures for each class, all ``(C,)``.
+
+        ``synthetic_rows`` and ``cleaned_rows`` count the rows trained on and removed so far.
+        ``bank_fill`` is the share of the bank in use, and ``bank_age`` its mean age in batches.
+        ``offset`` is what the real logits get in training.
+        """
+        return self._trained().stats()
+
+    def plot(
+        self, classes: Sequence[int] | None = None, *, ax: "Axes | None" = None
+    ) -> tuple[Any, "Axes"]:
+        """Draw banked and synthetic embeddings on their first two principal components.
+
+        Args:
+            classes: Those to draw. By default, up to ten, spread from most common to rarest.
+            ax: Where to draw. By default, on a new figure.
+        """
+        return plot_embeddings(self._trained(), classes, ax)
 
     @property
     def state_key(self) -> str:
         return self._generate_state_key(head=self.head)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage == "fit" and trainer.global_step == 0:
-            self._state = self._saved = None
+        if stage == "fit" and trainer.global_step == 0:  # a checkpoint is loaded after this
+            self._state, self._saved = None, []
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._name, self._head = find_head(pl_module, self.head)
         self._rank = trainer.global_rank
-        if not pl_module.automatic_optimization:
-            raise ValueError("manual optimisation")
-        if is_param_in_hook_signature(pl_module.training_step, "dataloader_iter", explicit=True):
-            raise ValueError("dataloader_iter")
+        losses = [part for part in pl_module.modules() if isinstance(part, Loss)]
+        self._real_loss = losses[0] if len(losses) == 1 else None
+        others = [
+            find_head(pl_module, other.head)[1]
+            for other in vars(trainer)["callbacks"]
+            if isinstance(other, EmbeddingOversampling) and other is not self
+        ]
+        check_supported(trainer, pl_module, self._name, self._head, others)
+        if self._state is not None:
+            self._state.to(pl_module.device).replan()
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        self._restore()
-        self._seen: dict[str, Any] = {}
+        self._release()
         self._labels = batch_labels(batch, self.labels)
-        self._shadows = [Shadow(pl_module, "training_step", self._step)]
-
-    def _step(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        seen = self._seen = {}
-        shadow = Shadow(self._head, "forward", self._forward)
-        try:
-            output = training_step(*args, **kwargs)
-        finally:
-            shadow.remove()
-        loss = output.get("loss") if isinstance(output, Mapping) else output
-        if loss is None:
-            return output
-        state = self._state
-        assert state is not None
-        if self.weight and state.step > self.warmup:
-            with torch.autocast(loss.device.type, enabled=False):
-                batch = state.draw(seen["rows"].float(), seen["labels"])
-            logits = self._head.forward(batch.rows.to(seen["rows"].dtype))
-            with torch.autocast(loss.device.type, enabled=False):
-                loss = loss.add(state.loss(batch, logits.float(), self.loss), alpha=self.weight)
-            seen["drawn"] = batch._replace(rows=batch.rows.detach())
-        loss.register_hook(lambda grad: seen.update(unit=grad))
-        return {**output, "loss": loss} if isinstance(output, Mapping) else loss
-
-    @torch.compiler.disable
-    def _forward(self, forward: Callable[..., Any], rows: Tensor) -> Tensor:
-        logits = forward(rows)
-        if not torch.is_grad_enabled():
-            return logits
-        seen = self._seen
-        labels = self._labels.flatten().long()
-        outputs = logits.numel() // len(labels)
-        classes = max(outputs, 2)
-        rows = rows.reshape(len(labels), -1)
-        if self._state is None:
-            as_labels(labels[labels != self.ignore_index], num_classes=classes)
-            self._state = Oversampler(
-                self.recipe,
-                self.ratio,
-                resolve_seed(self.seed),
-                classes,
-                self.bank_size,
-                rows.shape[1],
-            ).to(rows.device)
-            if self._saved:
-                self._state.load_state_dict(self._saved[self._rank % len(self._saved)])
-        self._state.prepare(self._rank)
-        offset = self._state.offset
-        logits = logits + (offset.diff() if outputs == 1 else offset)
-        logits.register_hook(lambda grad: seen.update(grads=grad.reshape(len(labels), -1)))
-        labels = labels.where(labels != self.ignore_index, classes)
-        seen.update(
-            rows=rows, labels=labels, logits=logits.detach().reshape(len(labels), -1).clone()
-        )
-        return logits
+        self._shadow = Shadow(pl_module, "training_step", self._training_step)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._restore()
-        seen, self._seen = self._seen, {}
-        observed = None
-        if "grads" in seen:
-            grads = seen["grads"] / seen["unit"]
-            observed = Observed(seen["rows"].detach(), seen["labels"], seen["logits"], grads)
-        if self._state is not None:
-            self._state.finish_step(
-                observed,
-                seen.get("drawn"),
-                self._name,
-                lambda tensor: trainer.strategy.reduce(tensor, reduce_op="sum"),
-            )
+        state, tap, drawn = self._state, self._tap, self._drawn
+        self._release()
+        if state is None:
+            return
+        observed = tap.observed() if tap else None
+        sum_ranks = partial(trainer.strategy.reduce, reduce_op="sum")
+        state.finish_step(observed, drawn, sum_ranks)
+        if trainer.log_every_n_steps and state.step % trainer.log_every_n_steps == 0:
+            self._log(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._restore()
+        self._release()  # a module that skips the rest of an epoch also skips on_train_batch_end
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._log(trainer)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        self._restore()
+        self._release()
 
-    def _restore(self) -> None:
-        while self._shadows:
-            self._shadows.pop().remove()
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Lightning keeps only rank 0's callback state, so gather every rank's there."""
+        states = self._saved
+        if self._state is not None:
+            states = [move_data_to_device(dict(self._state.state_dict()), "cpu")]
+            # After an exception the other ranks may never come to the gather.
+            if trainer.world_size > 1 and not trainer.interrupted:
+                own, states = states[0], states * trainer.world_size
+                torch.distributed.all_gather_object(states, own)
+        if states:
+            checkpoint["callbacks"][self.state_key] = {"ranks": copy.deepcopy(states)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._saved = state_dict["ranks"]
+        self._state = None
+
+    def _training_step(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        tap = self._tap = HeadTap(self._name, self._head, self._labels, self._offset_for)
+        output = tap.run(training_step, *args, **kwargs)
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        state = self._state
+        if not isinstance(loss, Tensor) or not self._labels.numel():
+            return output
+        if state is None:
+            raise ValueError(
+                f"The head {self._name!r} did not run with gradients in training_step. "
+                "Pass head= with the submodule that gives the logits, and call it as a module."
+            )
+        if tap.rows is None:
+            return output
+        labels = self._labels.flatten().to(tap.rows.device, torch.long)
+        labels = labels.masked_fill(labels == self.ignore_index, state.bank.classes)
+        if self.weight and state.step >= max(self.warmup, 1):
+            self._drawn = state.draw(tap.rows, labels)
+            extra = state.loss(self._drawn, tap.score(self._drawn.rows), self.loss)
+            loss = loss.add(extra, alpha=self.weight)
+        tap.watch(loss, labels)
+        return {**output, "loss": loss} if isinstance(output, Mapping) else loss
+
+    def _offset_for(self, rows: Tensor, classes: int) -> Tensor:
+        """The first call of the head shows the sizes that the state needs."""
+        if self._state is None:
+            labels = self._labels.flatten()
+            as_labels(
+                labels[labels != self.ignore_index], "the batch's labels", num_classes=classes
+            )
+            self._state = Oversampler(
+                self.recipe,
+                self.ratio,
+                (classes, self.bank_size, rows.shape[1]),
+                resolve_seed(self.seed),
+                self._rank,
+                self._name,
+                self._real_loss,
+            ).to(rows.device)
+            if self._saved:
+                self._state.resume(self._saved[self._rank % len(self._saved)])
+                self._saved = []
+        return self._state.offset_for(rows)
+
+    def _release(self) -> None:
+        if self._shadow is not None:
+            self._shadow.remove()
+        self._shadow = self._tap = self._drawn = None
+
+    def _log(self, trainer: Trainer) -> None:
+        if self._state is not None:
+            figures = summarise(self._state.stats(), f"embedding/{self._name}")
+            trainer.callback_metrics.update(figures)
+            for logger in trainer.loggers:
+                values = {key: float(value) for key, value in figures.items()}
+                logger.log_metrics(values, step=max(trainer.global_step - 1, 0))
+
+    def _trained(self) -> Oversampler:
+        if self._state is None:
+            raise ValueError(
+                f"{type(self).__name__} has seen no batch in this process. Call trainer.fit first."
+            )
+        return self._state

@@ -12,25 +12,44 @@ from scipy.optimize import least_squares
 from torch import Tensor
 from torch.nn import functional as F
 
+from imbtrain.losses import LDAMLoss, LogitAdjustedLoss, Loss
+
 MAX_ROWS = 512
 # Two classes give one number a row, so variants differ only in how it curves along the logits.
 MIN_SPREAD = 0.05
 ROUNDING_ERRORS = 25
+# A softmax loss ignores a constant added to a row, so each row's gradient sums to about zero.
+MAX_DRIFT = 0.05
+# Assumed when a batch has only one class. The rest are then so rare that it hardly matters.
+USUAL_SMOOTHING = 0.1
 
 
 class LossForm(NamedTuple):
-    """What a loss does besides weighing rows.
+    """What a loss does to the classes, besides weighing rows.
 
     Attributes:
         added: The offset that it adds to each logit, ``(C,)``.
-        spill: The share of a label that smoothing moves to each class, ``(C,)``.
+        smoothing: The share of a label that it spreads over all classes.
+        weighs: Whether its weights are still to be measured, or ``added`` accounts for them.
     """
 
     added: Tensor
-    spill: Tensor
+    smoothing: float = 0.0
+    weighs: bool = True
 
 
-def read_loss(logits: Tensor, grads: Tensor, labels: Tensor, head: str) -> LossForm | None:
+def declared_form(loss: Loss | None, classes: int) -> LossForm | None:
+    """The form of a loss with offsets, margins or smoothing. Weights alone are better measured."""
+    if loss is None or not (isinstance(loss, LogitAdjustedLoss | LDAMLoss) or loss.label_smoothing):
+        return None
+    shift = loss.log_shift
+    shift = torch.zeros(classes) if shift is None else shift
+    if shift.shape != (classes,):  # it serves another head
+        return None
+    return LossForm(-shift, loss.label_smoothing, weighs=False)
+
+
+def read_form(logits: Tensor, grads: Tensor, labels: Tensor, head: str) -> LossForm | None:
     """The form of the loss whose gradient at ``logits`` is ``grads``, both ``(N, C)``.
 
     Returns:
@@ -44,7 +63,7 @@ def read_loss(logits: Tensor, grads: Tensor, labels: Tensor, head: str) -> LossF
     used = (grads.isfinite().all(1) & grads.ne(0).any(1)).nonzero()[:MAX_ROWS, 0]
     logits, grads, labels = logits[used].cpu().double(), grads[used].cpu().double(), labels[used]
     labels = labels.cpu()
-    if grads.sum(1).abs().sum() > grads.abs().sum() / 2:
+    if grads.sum(1).abs().sum() > MAX_DRIFT * grads.abs().sum():
         raise ValueError(
             f"The loss does not take a softmax over the outputs of {head!r}. Pass head= with the "
             "submodule that gives raw logits, for one class a row."
@@ -57,16 +76,15 @@ def read_loss(logits: Tensor, grads: Tensor, labels: Tensor, head: str) -> LossF
 
     none = logits.new_zeros(logits.shape[1])
     if misfit(logits).norm() < tolerance:
-        return LossForm(none, none)
+        return LossForm(none)
     if len(none) == 2:
         added = F.pad(_solve(lambda step: misfit(logits + F.pad(step, (1, 0)))), (1, 0))
     else:
         added = _offsets_of_many(logits, grads, labels)
     if misfit(logits + added).norm() < tolerance:
-        return LossForm(added, none)
-    spill = _smoothing(logits, grads, labels, tolerance)
-    if spill is not None:
-        return LossForm(none, spill)
+        return LossForm(added)
+    if form := _smoothed(logits, grads, labels, tolerance):
+        return form
     scale = _solve(lambda log: misfit(logits * log.exp())).exp()
     if misfit(logits * scale).norm() < tolerance:
         raise ValueError(
@@ -78,7 +96,7 @@ def read_loss(logits: Tensor, grads: Tensor, labels: Tensor, head: str) -> LossF
             f"The loss pairs the rows of {head!r} with other labels than the batch's. If the step "
             "shifts or recodes them, pass labels= with a function of the batch that does the same."
         )
-    return LossForm(none, none)
+    return LossForm(none)
 
 
 def _is_telling(logits: Tensor, labels: Tensor) -> bool:
@@ -112,15 +130,26 @@ def _offsets_of_many(logits: Tensor, grads: Tensor, labels: Tensor) -> Tensor:
     return first.where(first.isfinite(), second + (first - second).nanmean())
 
 
-def _smoothing(logits: Tensor, grads: Tensor, labels: Tensor, tolerance: float) -> Tensor | None:
-    """The spill, if the rows of the most frequent class share one soft target."""
-    label = labels.mode().values
-    probs, grads = logits[labels == label].softmax(1), grads[labels == label]
-    varying = probs - probs.mean(0)
-    weight = (varying * grads).sum() / varying.square().sum()
-    target = (probs - grads / weight).mean(0)
-    fits = (grads - weight * (probs - target)).norm() < tolerance * grads.norm()
-    if not fits or target.min() <= 0:
+def _smoothed(logits: Tensor, grads: Tensor, labels: Tensor, tolerance: float) -> LossForm | None:
+    """The form of label smoothing with class weights, if the largest class has one soft target."""
+    label, probs = labels.mode().values, logits.softmax(1)
+    own, classes = labels == label, logits.shape[1]
+    varying = probs[own] - probs[own].mean(0)
+    size = (varying * grads[own]).sum() / varying.square().sum()
+    masses = size * probs[own] - grads[own]
+    mass = masses.mean(0)
+    if not ((masses - mass).norm() < tolerance * grads[own].norm() and mass.min() > 0):
         return None
-    target[label] = target.min()
-    return target
+
+    # That target is the class weights times a smoothed label. Other rows tell the two apart.
+    def unmixed(share: Tensor) -> tuple[Tensor, Tensor]:
+        targets = F.one_hot(labels, classes) * (1 - share) + share / classes
+        return mass / targets[own][0], targets
+
+    def misfit(share: Tensor) -> Tensor:
+        masses = torch.mul(*unmixed(share))
+        return (masses.sum(1, keepdim=True) * probs - masses - grads).flatten() / size
+
+    usual = torch.tensor([USUAL_SMOOTHING])
+    share = usual if own.all() else _solve(lambda x: misfit(usual * x.exp())).exp() * usual
+    return LossForm(-unmixed(share)[0].log(), float(share), weighs=False)

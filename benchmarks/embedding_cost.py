@@ -1,0 +1,100 @@
+"""What the embedding callbacks add to a step of a real Trainer.
+
+python -m benchmarks.embedding_cost [mlp cnn100 cnn1000 tokens]
+"""
+
+import argparse
+import statistics
+import time
+
+import lightning as L
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+import imbtrain as it
+from benchmarks.embedding_models import Classifier, fit, mlp
+from benchmarks.timing import print_header, print_row
+from imbtrain.callbacks.embedding.oversampler import PERIOD
+
+METHODS = {
+    "none": lambda: [],
+    "offset alone": lambda: [it.EmbeddingSMOTE("head", weight=0)],
+    "SMOTE": lambda: [it.EmbeddingSMOTE("head")],
+    "Borderline": lambda: [it.EmbeddingBorderlineSMOTE("head")],
+    "ADASYN": lambda: [it.EmbeddingADASYN("head")],
+    "Mixup": lambda: [it.EmbeddingMixup("head")],
+    "SMOTE, guard and ENN": lambda: [it.EmbeddingSMOTE("head", guard=True, clean="enn")],
+}
+
+
+def cnn(classes):
+    layers = []
+    for before, after in [(3, 32), (32, 64), (64, 128)]:
+        layers += [nn.Conv2d(before, after, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
+    return Classifier(nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()), 128, classes)
+
+
+class Tagger(Classifier):
+    def training_step(self, batch):
+        return F.cross_entropy(self(batch[0]).flatten(0, 1), batch[1].flatten())
+
+
+def tagger(classes):
+    return Tagger(nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256)), 256, classes)
+
+
+def data(rows, shape, classes):
+    """Random rows, with class sizes that fall to a hundredth."""
+    shares = 0.01 ** torch.linspace(0, 1, classes)
+    y = torch.multinomial(shares, torch.Size(rows).numel(), replacement=True).view(rows)
+    return TensorDataset(torch.randn(*rows, *shape), y)
+
+
+# The network, its data, the batch size, the loader and the steps to time.
+CASES = {
+    "mlp": (lambda: mlp(32, 2), ((65536,), (32,), 2), 256, DataLoader, 10 * PERIOD),
+    "mlp_fast_loader": (lambda: mlp(32, 2), ((65536,), (32,), 2), 256, it.DataLoader, 10 * PERIOD),
+    "cnn100": (lambda: cnn(100), ((4096,), (3, 32, 32), 100), 128, DataLoader, PERIOD),
+    "cnn1000": (lambda: cnn(1000), ((4096,), (3, 32, 32), 1000), 128, DataLoader, PERIOD),
+    "tokens": (lambda: tagger(9), ((1024, 128), (64,), 9), 32, DataLoader, 2 * PERIOD),
+}
+
+
+class Clock(L.Callback):
+    """Times whole periods of steps, after the first."""
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == PERIOD:
+            self.start = time.perf_counter()
+
+    def on_train_end(self, trainer, _):
+        self.step = (time.perf_counter() - self.start) / (trainer.global_step - PERIOD)
+
+
+def step_seconds(case, dataset, method):
+    build, _, batch_size, loader, steps = CASES[case]
+    torch.manual_seed(0)
+    clock = Clock()
+    batches = loader(dataset, batch_size, shuffle=True)
+    fit(build(), batches, PERIOD + steps, [clock, *METHODS[method]()])
+    return clock.step
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=list(CASES))
+    parser.add_argument("--methods", nargs="+", default=list(METHODS)[1:])
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    print_header("Case", "Step without, ms", *args.methods)
+    for case in args.cases:
+        dataset, methods = data(*CASES[case][1]), ["none", *args.methods]
+        rounds = [[step_seconds(case, dataset, m) for m in methods] for _ in range(args.rounds)]
+        plain, *others = map(statistics.median, zip(*rounds, strict=True))
+        print_row(case, 1000 * plain, *(f"{seconds / plain:.2f}x" for seconds in others))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""The set-ups that embedding oversampling cannot serve, known before the first batch."""
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch import nn
+
+SHARDING_STRATEGIES = {"FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"}
+
+
+def check_supported(
+    trainer: Trainer, module: LightningModule, name: str, head: nn.Module, taken: list[nn.Module]
+) -> None:
+    """Refuse with the reason. ``taken`` are the heads of the Trainer's other such callbacks."""
+    if not module.automatic_optimization:
+        raise ValueError(
+            "Embedding oversampling adds to the loss that training_step returns, which manual "
+            "optimisation ignores. Set automatic_optimization = True, or use a sampler."
+        )
+    if is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True):
+        raise ValueError(
+            "Embedding oversampling needs each batch's labels before the step runs, and "
+            "training_step(dataloader_iter) hides them. Take (batch, batch_idx) instead."
+        )
+    # By name, since each of Lightning's two import paths has its own classes.
+    if SHARDING_STRATEGIES & {kind.__name__ for kind in type(trainer.strategy).__mro__}:
+        raise ValueError(
+            f"{type(trainer.strategy).__name__} shards the head, and embedding oversampling needs "
+            "its weights whole. Use strategy='ddp', or a sampler."
+        )
+    if head is module:
+        raise ValueError("head='' is the whole module. Name the submodule that gives the logits.")
+    last = head
+    while isinstance(last, nn.Sequential) and len(last):
+        last = last[-1]
+    if isinstance(last, nn.Softmax | nn.LogSoftmax | nn.Sigmoid | nn.LogSigmoid):
+        raise ValueError(
+            f"The head {name!r} ends in {type(last).__name__}, so it gives no logits. "
+            "Pass head= with the layer before that."
+        )
+    if any(head in other.modules() or other in head.modules() for other in taken):
+        raise ValueError(
+            f"Two embedding callbacks use the head {name!r}, and each would correct the class "
+            "mix. Keep one."
+        )
