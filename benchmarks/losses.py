@@ -39,7 +39,7 @@ def compare(title, run, reference, losses, seconds):
     contenders = {"torch": reference} | losses
     times = {name: [] for name in contenders}
     end = time.perf_counter() + seconds
-    while time.perf_counter() < end:
+    while time.perf_counter() < end or len(times["torch"]) < 5:
         for name, loss in random.sample(list(contenders.items()), len(contenders)):
             run(loss)
             start = time.perf_counter()
@@ -57,7 +57,7 @@ def backward_through(logits, target):
 
 
 def speed(seconds):
-    for rows, classes in [(4096, 1000), (40960, 1000), (256, 10)]:
+    for rows, classes in [(4096, 1000), (16384, 2500), (256, 10)]:
         run = backward_through(3 * torch.randn(rows, classes), torch.randint(classes, (rows,)))
         losses = every_loss(*long_tail(classes))
         compare(f"{rows} x {classes}", run, nn.CrossEntropyLoss(), losses, seconds)

@@ -4,12 +4,15 @@ A softmax target is class indices ``(N,)``, or the mass ``(N, C)`` that each row
 class: a probability times a class weight. A sigmoid target is the mass on each of the two classes.
 """
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
+
+_CACHED = 1 << 18  # logits that a CPU works through at once
 
 
 def softmax_focal(logits: Tensor, target: Tensor, gamma: float) -> Tensor:
@@ -54,42 +57,48 @@ def softmax_expected_cost(logits: Tensor, target: Tensor, saved: Tensor, blend: 
         saved: What each action saves over the class's worst, ``(C, A)`` or ``(N, C, A)``.
         blend: The share :math:`b` of cross-entropy.
     """
+    if target.ndim == 1 and saved.ndim == 2 and len(saved) <= len(target):
+        best = saved.amax(1).index_select(0, target)
+        return _ExpectedCost.apply(logits, saved, target, best, blend)
+    rows = torch.arange(len(target), device=target.device)
     if target.ndim == 2:
         own, best = (target[:, None] @ saved)[:, 0], (target * saved.amax(-1)).sum(1)
     else:
-        own = (
-            saved.index_select(0, target)
-            if saved.ndim == 2
-            else saved[torch.arange(len(target)), target]
-        )
+        own = saved.expand(len(target), -1, -1)[rows, target]
         best = own.amax(1)
-    return _ForgoneSavings.apply(logits, own, blend).add(best, alpha=1 - blend)
+    return _ExpectedCost.apply(logits, own, rows, best, blend)
 
 
-class _ForgoneSavings(torch.autograd.Function):
-    """Autograd would make a dozen temporaries of the logits' size for this; here there are two."""
+class _ExpectedCost(torch.autograd.Function):
+    """The loss of rows whose savings are ``table[index]``, with its gradient from the same pass.
+
+    Autograd would stream a dozen temporaries of the logits' size through memory.
+    """
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, saved: Tensor, blend: float) -> Tensor:
-        log_q = logits.log_softmax(1)
-        entropy = _row_dot(saved, log_q)
-        q = log_q.exp_()
-        expected = _row_dot(saved, q)
-        ctx.save_for_backward(q, saved, (1 - blend) * expected + blend * saved.sum(1))
-        ctx.blend = blend
-        return -expected.lerp(entropy, blend)
+    def forward(
+        ctx: Any, logits: Tensor, table: Tensor, index: Tensor, best: Tensor, blend: float
+    ) -> Tensor:
+        step = max(_CACHED // logits.shape[1] if logits.is_cpu else len(logits), 1)
+        totals = table.sum(1, keepdim=True).index_select(0, index)
+        descent = logits.new_empty(logits.shape)
+        expected, log_score = [], []
+        for start in range(0, max(len(logits), 1), step):
+            rows = slice(start, start + step)
+            saved, out = table.index_select(0, index[rows]), descent[rows]
+            log_q = logits[rows].log_softmax(1)
+            log_score.append(torch.mul(saved, log_q, out=out).sum(1))
+            q = log_q.mul_(math.log2(math.e)).exp2_()  # on some CPUs exp is four times as slow
+            expected.append(torch.mul(saved, q, out=out).sum(1))
+            level = expected[-1][:, None].lerp(totals[rows], blend)
+            out.lerp_(saved, blend).addcmul_(q, level, value=-1)
+        ctx.save_for_backward(descent)
+        return (best - torch.cat(expected)).lerp(-torch.cat(log_score), blend)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        q, saved, level = ctx.saved_tensors
-        upstream = upstream[:, None]
-        gradient = torch.add(level[:, None], saved, alpha=ctx.blend - 1).mul_(q)
-        return gradient.sub_(saved, alpha=ctx.blend).mul_(upstream), None, None
-
-
-def _row_dot(a: Tensor, b: Tensor) -> Tensor:
-    return (a[:, None] @ b[:, None].mT)[:, 0, 0]
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.saved_tensors[0] * -upstream[:, None], None, None, None, None
 
 
 def sigmoid_expected_cost(logits: Tensor, alarm: Tensor, miss: Tensor, blend: float) -> Tensor:

@@ -1,5 +1,7 @@
-"""Curves on matplotlib axes. Each function draws on ``ax``, or a new one, and returns both it and
-its figure. With more than two classes there is a line for each of the ten rarest present.
+"""Curves on matplotlib axes.
+
+Each function draws on ``ax``, or on new axes, and returns the figure and the axes. With more than
+two classes there is a line for each of the ten rarest present.
 """
 
 from __future__ import annotations
@@ -118,7 +120,7 @@ def plot_cost_curve(
     thresholds[0] = 1
     best, idle = float(means.min()), float(means[0])
     ax = _axes(ax, "Threshold", "Mean cost", xscale="log")
-    ax.step(thresholds, means, label=f"One threshold: {best:.3g} at best")
+    ax.step(thresholds, means, where="post", label=f"One threshold: {best:.3g} at best")
     ax.axhline(paid, color="black", linestyle="--", linewidth=1, label=f"Decisions: {paid:.3g}")
     ax.axhline(idle, color="grey", label=f"No row flagged: {idle:.3g}", **_GUIDE)
     # Flagging every row of a rare event can cost a hundred times more, and would hide the valley.
@@ -128,7 +130,7 @@ def plot_cost_curve(
     valley = max(float(thresholds[means.argmin()]), 1e-9)
     ax.set(xlim=(max(float(shown.min()) / 2, valley / 1000), 1))
     ax.set(ylim=(bottom - 0.1 * reach, bottom + 2 * reach))
-    return _finish(ax)
+    return _finish(ax, "upper right")  # finding the best place would scan every row's point
 
 
 def plot_reliability(
@@ -210,7 +212,7 @@ def _axes(ax: Axes | None, xlabel: str, ylabel: str, **settings: Any) -> Axes:
     return ax
 
 
-def _finish(ax: Axes) -> tuple[Any, Axes]:
+def _finish(ax: Axes, place: str = "best") -> tuple[Any, Axes]:
     if ax.get_legend_handles_labels()[0]:
-        ax.legend(fontsize="small")
+        ax.legend(loc=place, fontsize="small")
     return ax.figure, ax

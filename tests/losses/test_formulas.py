@@ -73,6 +73,19 @@ def test_pure_expected_cost(batch):
     assert_close(it.ExpectedCostLoss(COSTS, blend=0, unit=1)(z, y), expected)
 
 
+@pytest.mark.parametrize("rows", [0, 10, 1500])
+def test_blended_expected_cost_and_its_gradient(rows):
+    z, y = torch.randn(rows, 400).double().requires_grad_(), torch.randint(300, (rows,))
+    costs = it.CostMatrix(torch.randn(400, 300), rows="predicted")
+    own, weights = costs.given(y), torch.rand(rows)
+    regret, saved = own - own.amin(1, keepdim=True), own.amax(1, keepdim=True) - own
+    expected = weights.double() @ (
+        0.7 * regret * z.softmax(1) - 0.3 * saved * z.log_softmax(1)
+    ).sum(1)
+    value = it.ExpectedCostLoss(costs, blend=0.3, unit=1, reduction="sum")(z, y, weights)
+    assert_close(*((total, torch.autograd.grad(total, z)) for total in (value, expected)))
+
+
 @pytest.mark.parametrize(
     "loss",
     [
