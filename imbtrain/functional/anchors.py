@@ -26,7 +26,7 @@ class Anchors(NamedTuple):
     Attributes:
         rows: Their indices in the input, ``(A,)``.
         weights: Each one's part of the new rows, ``(A,)``, in any unit.
-        partners: The rows that each may blend with, ``(A, k)``, nearest first.
+        partners: The rows that each may blend with, ``(A, k)``.
     """
 
     rows: Tensor
@@ -68,6 +68,9 @@ def find_anchors(
     """The anchors of each of ``classes``: evenly weighted, unless ``weigh`` says otherwise."""
     k = check_count(k, "k")
     members = {label: rows_where(y == label) for label in classes}
+    absent = [label for label, rows in members.items() if not len(rows)]
+    if absent:
+        raise ValueError(f"classes names {absent}, which have no rows. Leave them out.")
     small = {label: len(rows) for label, rows in members.items() if len(rows) <= k}
     if small:
         warnings.warn(
@@ -75,8 +78,6 @@ def find_anchors(
             "Their rows blend with the neighbours that exist, and a lone row is copied.",
             stacklevel=4,
         )
-    if guard:
-        members = {label: _without_outliers(points, y, rows, k) for label, rows in members.items()}
     if not members:
         return {}
 
@@ -86,14 +87,19 @@ def find_anchors(
     found, unweighted = {}, []
     sizes = [len(rows) for rows in members.values()]
     for (label, rows), shares in zip(members.items(), weights.split(sizes), strict=True):
+        if len(rows) == 1:
+            found[label] = Anchors(rows, torch.ones_like(shares), rows[:, None])
+            continue
+        partners = nearest_others(take(points, rows), None, min(k, len(rows) - 1))[1]
+        trusted = torch.ones_like(rows, dtype=torch.bool)
+        if guard and len(rows) > _GUARD_NEIGHBOURS:
+            trusted, partners = _guard(points, y, rows, partners)
+        shares = shares * trusted
         if not shares.any():
             unweighted.append(label)
-            shares = torch.ones_like(shares)
+            shares = trusted.float()
         chosen = rows_where(shares > 0)
-        partners = rows[:, None]
-        if len(rows) > 1:
-            partners = rows[nearest_others(take(points, rows), chosen, min(k, len(rows) - 1))[1]]
-        found[label] = Anchors(rows[chosen], shares[chosen], partners)
+        found[label] = Anchors(rows[chosen], shares[chosen], rows[partners[chosen]])
     if unweighted:
         warnings.warn(
             f"No row of classes {unweighted} lies on a border with another class. "
@@ -134,15 +140,17 @@ def nearest_strangers(points: Tensor, y: Tensor, rows: Tensor, k: int) -> tuple[
     return distances, strangers[found]
 
 
-def _without_outliers(points: Tensor, y: Tensor, rows: Tensor, k: int) -> Tensor:
-    """``rows`` of one class, less those whose label is in doubt."""
-    if len(rows) <= max(k, _GUARD_NEIGHBOURS):
-        return rows
+def _guard(points: Tensor, y: Tensor, rows: Tensor, partners: Tensor) -> tuple[Tensor, Tensor]:
+    """Which ``rows`` of one class may breed, and their ``partners`` with no outlier among them."""
     strangers = rows_where(y != y[rows[0]])
     # A fixed sample makes the anchors depend on the data alone.
     sample = np.random.default_rng(0).choice(len(strangers), min(len(rows), len(strangers)), False)
     pool = torch.cat([rows, strangers[sample]])
     own = torch.arange(len(rows), device=rows.device)
-    outlier = weigh_by_others(take(points, pool), y[pool], own, _GUARD_NEIGHBOURS, rules.is_outlier)
-    kept = rows[~outlier]
-    return kept if len(kept) > k else rows
+    sound = ~weigh_by_others(take(points, pool), y[pool], own, _GUARD_NEIGHBOURS, rules.is_outlier)
+    usable = sound[partners]
+    trusted = sound & usable.any(1)
+    if not trusted.any():
+        return ~trusted, partners
+    nearest_usable = partners.gather(1, usable.byte().argmax(1, keepdim=True))
+    return trusted, partners.where(usable, nearest_usable)

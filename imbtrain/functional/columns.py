@@ -38,8 +38,10 @@ class Columns:
         if not (self.has_categories and classes):
             return points
         numbers = points[:, ~self.categorical]
-        spreads = torch.stack([numbers[y == label].std(0, correction=0) for label in classes])
-        spread = float(spreads.quantile(0.5)) if spreads.numel() else 0.0
+        spread = 0.0
+        if numbers.shape[1]:
+            spreads = [numbers[y == label].std(0, correction=0) for label in classes]
+            spread = float(torch.cat(spreads).quantile(0.5))
         growing = torch.isin(y, y.new_tensor(classes))
         codes, width = [], 0
         for column in x.detach()[:, self.categorical].to(points.dtype).T.contiguous():

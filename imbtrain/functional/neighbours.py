@@ -8,7 +8,8 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from imbtrain.checks import TensorLike, check_count
-from imbtrain.functional.screen import Screen, middle, query_blocks
+from imbtrain.functional.minima import shortlist
+from imbtrain.functional.screen import Screen, middle
 from imbtrain.functional.tables import BLOCK, TILE, as_points, as_table, blocks, rows_where, take
 
 # Distances whose squares differ by less than this share count as tied.
@@ -83,11 +84,11 @@ def nearest(query: Tensor, reference: Tensor, k: int) -> tuple[Tensor, Tensor]:
     pairs, features = len(query) * len(reference), query.shape[1]
     if query.is_sparse:
         distances, indices = _search_float64(query, reference, k)
-    elif pairs * features <= 2**17:
+    elif pairs * features <= 2**19:
         distances, indices = _search_directly(query, reference, k)
     elif pairs <= 2**16:
         distances, indices = _search_float64(query, reference, k)
-    elif query.is_cpu and _suits_tree(len(query), len(reference), features):
+    elif suits_tree(query, len(reference)):
         distances, indices = _search_tree(query, reference, k)
     else:
         distances, indices = _search_float32(query, reference, k)
@@ -122,30 +123,37 @@ def _search_directly(query: Tensor, reference: Tensor, k: int) -> tuple[Tensor, 
     return exact_distances(query, reference).topk(k, largest=False)
 
 
-def _suits_tree(queries: int, rows: int, features: int) -> bool:
-    """Whether a k-d tree should beat the matrix product, by rough costs in microseconds."""
-    if features > 10:
+def suits_tree(query: Tensor, rows: int) -> bool:
+    """Whether a k-d tree should beat a product with ``rows`` rows, by rough costs in microseconds."""
+    queries, features = query.shape
+    if features > 12 or not query.is_cpu:
         return False
-    return 0.2 * rows + queries * 0.2 * 1.5**features < queries * (0.8 + 1.2e-4 * rows)
+    return 0.2 * rows + queries * 0.2 * 1.55**features < queries * (1.5 + 2.5e-4 * rows)
 
 
 def _search_tree(query: Tensor, reference: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    tree = KDTree(reference.numpy(), leafsize=32, balanced_tree=False)
+    tree = KDTree(reference.numpy(), leafsize=64, balanced_tree=False)
     distances, indices = _nothing_found(query, k)
-    for block in blocks(len(query), 2**16, len(query) * 2**20):
-        found = tree.query(query[block].numpy(), range(1, k + 1), workers=torch.get_num_threads())
-        distances[block], indices[block] = map(torch.from_numpy, found)
+    # Queries in the tree's own order keep visiting the leaves that are in the cache.
+    order = torch.from_numpy(tree.indices) if query is reference else torch.arange(len(query))
+    for block in blocks(len(query), 2**16, work=len(query) * 2**20):
+        rows = order[block]
+        found = tree.query(
+            take(query, rows).numpy(), range(1, k + 1), workers=torch.get_num_threads()
+        )
+        distances[rows], indices[rows] = map(torch.from_numpy, found)
     return distances, indices
 
 
 def _search_float32(query: Tensor, reference: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Measure only the pairs that pass the screen. Queries that it gives up on stay at infinity."""
     distances, indices = _nothing_found(query, k)
-    screen = Screen(reference)
+    # Tiles fold furthest if a power of two divides their width.
+    screen = Screen(reference, multiple=min(512, 2 ** (len(reference) // 32).bit_length()))
     encoded = screen.rows if query is reference else screen.encode(query)
     if screen.holds_for(encoded):
-        for block in query_blocks(encoded, screen.rows):
-            pairs = screen.candidates(encoded[block], k)
+        for block in blocks(len(query), 4096, work=len(query) * screen.rows.numel()):
+            pairs = shortlist(screen, encoded[block], k)
             distances[block], indices[block] = _nearest_of_pairs(query[block], reference, *pairs, k)
     return distances, indices
 

@@ -100,7 +100,7 @@ def borderline_smote(
     ratio: float | None = None,
     counts: Mapping[int, int] | None = None,
     percent: float | None = None,
-    guard: bool = True,
+    guard: bool = False,
     gap: Gap = "row",
     categorical: ColumnList = None,
     count_columns: ColumnList = None,

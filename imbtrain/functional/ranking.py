@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from imbtrain.functional.minima import extremes
 from imbtrain.functional.neighbours import exact_distances, in_safe_range, nearest
-from imbtrain.functional.screen import Screen, smallest, summarise
+from imbtrain.functional.screen import Screen
 from imbtrain.functional.tables import TILE, blocks, take
 
 
@@ -33,12 +34,10 @@ class MeanDistance:
         queries = screen.encode(self.points)
         if not screen.holds_for(queries):
             return torch.zeros_like(queries[:, 0]), torch.full_like(queries[:, 0], torch.inf)
-        estimates = summarise(queries, screen.rows, self._pick)
-        low, high = screen.at_least(estimates, queries), screen.at_most(estimates, queries)
+        estimates = extremes(queries, screen.rows, self.k, largest=self.to_farthest)
+        slack = screen.slack(queries)
+        low, high = screen.at_least(estimates, slack), screen.at_most(estimates, slack)
         return low.sqrt_().mean(1), high.sqrt_().mean(1)
-
-    def _pick(self, tile: Tensor) -> Tensor:
-        return -smallest(tile.neg_(), self.k) if self.to_farthest else smallest(tile, self.k)
 
     def _measure(self, rows: Tensor) -> Tensor:
         points = take(self.points, rows)

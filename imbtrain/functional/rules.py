@@ -11,8 +11,6 @@ from torch import Tensor
 
 Vote: TypeAlias = Literal["majority", "all"]
 
-OUTLIER_SHARE = 0.8
-
 
 def count_others(labels: Tensor, neighbour_labels: Tensor) -> Tensor:
     """How many of each row's neighbours, ``(..., k)``, are of another class.
@@ -42,12 +40,12 @@ def borderline_weights(others: Tensor, neighbours: Tensor | int) -> Tensor:
 
 
 def is_outlier(others: Tensor, neighbours: Tensor | int) -> Tensor:
-    """Whether a row lies so deep among other classes that its label is in doubt.
+    """Whether a row's label is in doubt, with 4 in 5 or more of its ``neighbours`` against it.
 
     Count ``others`` among the row's class and an equally large sample of the other classes. At the
     natural mix of a very rare class, nearly every row would look like an outlier.
     """
-    return others > OUTLIER_SHARE * neighbours
+    return (5 * others >= 4 * neighbours) & (others > 0)
 
 
 def outvoted(labels: Tensor, neighbour_labels: Tensor, vote: Vote = "majority") -> Tensor:

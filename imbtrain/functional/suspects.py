@@ -6,14 +6,14 @@ few strangers, that distance is cheap to find, and a small random sample of the 
 usually holds enough nearer rows.
 """
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
+from imbtrain.functional.minima import LANES, extremes, group_minima
+from imbtrain.functional.neighbours import suits_tree
 from imbtrain.functional.rules import Vote
-from imbtrain.functional.screen import Screen, group_minima, smallest, summarise
-from imbtrain.functional.tables import blocks, rows_where, take
+from imbtrain.functional.screen import Screen, query_blocks, tiles
+from imbtrain.functional.tables import rows_where, take
 
 # Pairs of rows that take less time to search than one more round of sampling takes.
 _FEW_PAIRS = 2**19
@@ -21,44 +21,60 @@ _FEW_PAIRS = 2**19
 
 def find_suspects(points: Tensor, y: Tensor, classes: list[int], k: int, vote: Vote) -> Tensor:
     """Rows of ``classes``, among them all that their ``k`` nearest neighbours outvote."""
-    members = [rows_where(y == label) for label in classes]
-    if points.is_sparse or len(points) ** 2 < _FEW_PAIRS:
-        return torch.cat(members)
+    members = {label: rows_where(y == label) for label in classes}
+    # For a small class, nearly all rows are strangers, and searching them is the whole job.
+    large = [label for label, rows in members.items() if len(y) > len(rows) > len(y) / 3]
+    few = len(y) ** 2 < _FEW_PAIRS
+    if few or not large or points.is_sparse or suits_tree(points, len(y) - len(members[large[0]])):
+        return torch.cat(list(members.values()))
     screen = Screen(points)
     if not screen.holds_for(screen.rows):
-        return torch.cat(members)
+        return torch.cat(list(members.values()))
+
     needed = k if vote == "all" else k // 2 + 1
-    for index, rows in enumerate(members):
-        # For a small class, the strangers are nearly all rows, and searching them is the whole job.
-        if 3 * len(rows) > len(points) > len(rows):
-            strangers = take(screen.rows, rows_where(y != classes[index]))
-            members[index] = _unproven(screen, rows, strangers, needed, rank=k + 1 - needed)
-    return torch.cat(members)
+    queries = [take(screen.rows, members[label]) for label in large]
+    if sum(map(len, queries)) == len(y):
+        threats = _nearest_across(*queries)
+    else:
+        strangers = (take(screen.rows, rows_where(y != label)) for label in large)
+        threats = [
+            extremes(*sides, k + 1 - needed) for sides in zip(queries, strangers, strict=True)
+        ]
+    for label, own, threat in zip(large, queries, threats, strict=True):
+        limit = screen.surely_nearer(threat[:, -1:], screen.slack(own))
+        members[label] = members[label][_unproven(own, limit, needed)]
+    return torch.cat(list(members.values()))
 
 
-def _unproven(screen: Screen, rows: Tensor, strangers: Tensor, needed: int, rank: int) -> Tensor:
-    """``rows``, less those seen to have ``needed`` of them nearer than the ``rank``-th stranger."""
+def _nearest_across(first: Tensor, second: Tensor) -> list[Tensor]:
+    """For two classes, each row's smallest estimate to the other, from one product for both."""
+    near_first, near_second = (torch.full_like(rows[:, 0], torch.inf) for rows in (first, second))
+    for block in query_blocks(len(first), second):
+        for part, tile in tiles(first[block], second):
+            near_first[block].clamp_(max=tile.amin(1))
+            near_second[part].clamp_(max=tile.amin(0))
+    return [near_first[:, None], near_second[:, None]]
+
+
+def _unproven(own: Tensor, limit: Tensor, needed: int) -> Tensor:
+    """The rows of ``own`` that were not seen to have ``needed`` of the others under their limit."""
+    groups = LANES * (needed // 16 + 1)
+    missing = torch.full_like(own[:, 0], needed, dtype=torch.int64)
     # The order changes the time taken, but not the result.
-    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
-    groups = 16 * (needed // 8 + 1)
-    work = len(rows) * (len(strangers) + 1024) * (strangers.shape[1] + 16)
-    left = []
-    for block in blocks(len(rows), 2**17, work):
-        places = torch.arange(block.start, block.stop, device=rows.device)
-        queries = take(screen.rows, rows[block])
-        threats = summarise(queries, strangers, partial(smallest, k=rank))
-        limit = screen.surely_nearer(threats[:, -1:], queries)
-        nearer = torch.zeros_like(places)
-        start, size = 0, groups * min(len(strangers) // groups + 8, 32)
-        while start + size <= len(rows) and len(places) * len(rows) > _FEW_PAIRS:
-            sample = take(screen.rows, rows[start : start + size])
-            minima = summarise(queries, sample, partial(group_minima, groups=groups))
-            in_sample = (places >= start) & (places < start + size)
-            nearer += ((minima < limit).sum(1) - in_sample.long()).clamp_(min=0)
-            open_ = rows_where(nearer < needed)
-            places, queries, limit, nearer = (
-                take(part, open_) for part in (places, queries, limit, nearer)
-            )
-            start, size = start + size, 2 * size
-        left.append(rows[places])
-    return torch.cat(left)
+    unseen = torch.randperm(len(own), generator=torch.Generator().manual_seed(0)).to(own.device)
+    pending, size = torch.arange(len(own), device=own.device), 8 * groups
+    while len(pending) * len(own) > _FEW_PAIRS and size <= len(unseen):
+        sample, unseen = unseen[:size], unseen[size:]
+        rows = take(own, sample)
+        # A row in the sample finds itself.
+        nearer = torch.zeros_like(missing).index_fill_(0, sample, -1).index_select(0, pending)
+        for block in query_blocks(len(pending), rows):
+            limits = limit.index_select(0, pending[block])
+            for _, tile in tiles(own.index_select(0, pending[block]), rows):
+                nearer[block] += (group_minima(tile, min(groups, tile.shape[1])) < limits).sum(1)
+        missing.index_add_(0, pending, nearer.clamp_(min=0), alpha=-1)
+        pending, size = rows_where(missing > 0), 2 * size
+        # Rows in doubt lie where classes meet, and so do their neighbours: sample those next.
+        in_doubt = missing.index_select(0, unseen) > 0
+        unseen = torch.cat([unseen[in_doubt], unseen[~in_doubt]])
+    return pending

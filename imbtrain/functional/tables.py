@@ -95,6 +95,12 @@ def take(table: Tensor, rows: Tensor) -> Tensor:
     return torch.index_select(table, 0, rows, out=allocate((len(rows), *table.shape[1:]), table))
 
 
+def join(parts: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """Concatenate the first members of some pairs, and the second."""
+    first, second = zip(*parts, strict=True)
+    return parts[0] if len(parts) == 1 else (torch.cat(first), torch.cat(second))
+
+
 def allocate(shape: tuple[int, ...], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """An uninitialised tensor on the device of ``like``, by default of its type too."""
     dtype = dtype or like.dtype

@@ -99,8 +99,9 @@ def test_the_screens_bounds_hold(kind, features):
     assert bounds.holds_for(bounds.rows)
     estimates = screen.estimate(bounds.rows, bounds.rows)
     truth = torch.from_numpy(cdist(x, x, "sqeuclidean"))
-    assert (bounds.at_least(estimates, bounds.rows) <= truth).all()
-    assert (bounds.at_most(estimates, bounds.rows) >= truth).all()
+    slack = bounds.slack(bounds.rows)
+    assert (bounds.at_least(estimates, slack) <= truth).all()
+    assert (bounds.at_most(estimates, slack) >= truth).all()
 
 
 def test_reduced_precision_settings_do_not_change_the_result(device):

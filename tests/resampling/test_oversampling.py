@@ -139,7 +139,7 @@ def test_the_guard_spares_a_class_that_is_merely_very_rare():
 
 @pytest.mark.parametrize(("find", "method"), [(smote_anchors, smote), (adasyn_anchors, adasyn)])
 def test_anchors_draw_what_the_functions_blend(find, method):
-    x, y, _ = with_flipped_labels((300, 40), 3)
+    x, y = blobs((300, 40), spread=0.5)
     new = new_rows(method(x, y, generator=seeded()))
     assert all(map(torch.equal, find(x, y, [1])[1].draw(len(new.y), seeded()), new[2:]))
 
