@@ -1,69 +1,24 @@
 """What every sampler shares: epochs, seeds, ranks and state."""
 
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from itertools import chain
 from operator import length_hint
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
 from imbtrain.checks import TensorLike, as_logits, check_count
 from imbtrain.samplers.draws import BLOCK, deal, spread
-from imbtrain.seeding import derive_seed, resolve_seed
-
-
-def in_process_group() -> bool:
-    return dist.is_available() and dist.is_initialized()
-
-
-class Replicated:
-    """A rank and a number of replicas, read from the process group unless they are given.
-
-    They are read at each use, since Lightning starts the group after the loaders are built.
-    """
-
-    def __init__(self, num_replicas: int | None, rank: int | None) -> None:
-        self._num_replicas = (
-            None if num_replicas is None else check_count(num_replicas, "num_replicas")
-        )
-        self._rank = None if rank is None else check_count(rank, "rank", 0)
-        if num_replicas is not None and rank is not None:
-            self._check_rank(rank)
-
-    @property
-    def num_replicas(self) -> int:
-        """How many processes share each epoch."""
-        return self._num_replicas or (dist.get_world_size() if in_process_group() else 1)
-
-    @property
-    def rank(self) -> int:
-        """Which of those processes this is."""
-        if self._rank is not None:
-            return self._check_rank(self._rank)
-        if self.num_replicas == 1:
-            return 0
-        if not in_process_group():
-            raise ValueError(
-                f"num_replicas={self.num_replicas}, but no process group gives the rank. "
-                "Pass rank too."
-            )
-        return self._check_rank(dist.get_rank())
-
-    def _check_rank(self, rank: int) -> int:
-        if rank >= self.num_replicas:
-            raise ValueError(
-                f"rank={rank} does not exist with num_replicas={self.num_replicas}. "
-                "Ranks count from 0 to num_replicas - 1."
-            )
-        return rank
+from imbtrain.samplers.indices import as_indices
+from imbtrain.samplers.replicas import Replica
+from imbtrain.seeding import derive_seed
 
 
 # Lightning leaves a DistributedSampler alone, and wraps or rebuilds any other sampler.
-class EpochSampler(Replicated, DistributedSampler):  # type: ignore[misc]
+class EpochSampler(Replica, DistributedSampler):  # type: ignore[misc]
     """A sampler whose draw depends only on its seed and the epoch, and is shared between ranks.
 
     The epoch advances when a pass takes its first index, so a plain loop gets fresh draws.
@@ -71,11 +26,14 @@ class EpochSampler(Replicated, DistributedSampler):  # type: ignore[misc]
     Attributes:
         class_counts: Rows of each class in an epoch, over all ranks, ``(C,)``.
         num_rows: The length that the dataset must have.
+        num_drawn: Rows in an epoch, over all ranks.
         epoch: The epoch that the next pass draws.
+        before_draw: Called with its number when an epoch begins.
     """
 
     rebalances = True
     class_counts: Tensor | None = None
+    before_draw: Callable[[int], None] | None = None
 
     def __init__(
         self,
@@ -85,23 +43,27 @@ class EpochSampler(Replicated, DistributedSampler):  # type: ignore[misc]
         num_replicas: int | None,
         rank: int | None,
     ) -> None:
-        Replicated.__init__(self, num_replicas, rank)
+        Replica.__init__(self, seed, num_replicas, rank)
         self.num_rows = num_rows
         self.num_drawn = num_drawn
-        self.seed = resolve_seed(seed)
-        self._seed_agreed = seed is not None
         self.epoch = 0
         self._position = 0
         # The running pass: its epoch, and where the block being read ends and what is left of it.
         self._running: tuple[int, int, Iterator[Any]] | None = None
 
-    def _draw(self, epoch: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    def draw(self, epoch: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
         """An epoch's entries for all ranks, in shuffled runs to spread out, and the runs' sizes."""
         raise NotImplementedError
 
-    def _indices(self, entries: np.ndarray) -> list[Any]:
-        """Entries as the objects that index a dataset."""
-        return entries.tolist()
+    @property
+    def num_samples(self) -> int:
+        """Rows in an epoch on each rank."""
+        return len(self)
+
+    @property
+    def total_size(self) -> int:
+        """Rows in an epoch over all ranks, with those repeated to give them equal lengths."""
+        return len(self) * self.num_replicas
 
     def __len__(self) -> int:
         return -(-self.num_drawn // self.num_replicas)
@@ -113,18 +75,17 @@ class EpochSampler(Replicated, DistributedSampler):  # type: ignore[misc]
         epoch, position = self.epoch, self._position
         entries = self.next_entries()
         for start in range(0, len(entries), BLOCK):
-            indices = self._indices(entries[start : start + BLOCK])
+            indices = as_indices(entries[start : start + BLOCK])
             self._running = (epoch, position + start + len(indices), block := iter(indices))
             yield block
         self._running = None
 
     def next_entries(self) -> np.ndarray:
-        """This rank's next pass as one array. Advances the epoch."""
-        if not self._seed_agreed and self.num_replicas > 1 and in_process_group():
-            seeds = [self.seed]
-            dist.broadcast_object_list(seeds, src=0)
-            self.seed, self._seed_agreed = seeds[0], True
-        share = deal(*self._draw(self.epoch, self.seed), self.rank, self.num_replicas)
+        """This rank's next pass as one array (see :mod:`.indices`). Advances the epoch."""
+        self.agree_on_seed()
+        if self.before_draw and not self._position:
+            self.before_draw(self.epoch)
+        share = deal(*self.draw(self.epoch, self.seed), self.rank, self.num_replicas)
         rng = np.random.default_rng(derive_seed(self.seed, self.epoch, self.rank))
         entries = spread(*share, rng)[self._position :]
         self.seek(self.epoch + 1)
@@ -204,6 +165,6 @@ class ShuffleSampler(EpochSampler):
     def __init__(self, num_rows: int, seed: int | None = None) -> None:
         super().__init__(num_rows, num_rows, seed, None, None)
 
-    def _draw(self, epoch: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    def draw(self, epoch: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
         order = np.random.default_rng(derive_seed(seed, epoch)).permutation(self.num_rows)
         return order, np.array([self.num_rows])

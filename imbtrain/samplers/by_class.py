@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from imbtrain.checks import TensorLike
+from imbtrain.checks import TensorLike, check_count
 from imbtrain.quotas import oversampled_counts, undersampled_counts
 from imbtrain.samplers.base import EpochSampler
+from imbtrain.samplers.draws import apportion
 from imbtrain.samplers.strata import Strata
 from imbtrain.seeding import derive_seed
 
@@ -33,7 +34,7 @@ class ClassSampler(EpochSampler):
         self.replacement = replacement
         self.class_counts = strata.class_counts(quotas)
 
-    def _draw(self, epoch: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    def draw(self, epoch: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
         rng = np.random.default_rng(derive_seed(seed, epoch))
         if self.replacement:
             return self.strata.choose(self.quotas, rng), self.quotas
@@ -59,7 +60,7 @@ class UnderSampler(ClassSampler):
         labels: Class indices ``(N,)``, or 0 and 1 in a column for each label ``(N, L)``.
         ratio: Cut each class to at most the smallest divided by this. The default is 1.
         counts: Instead of ``ratio``, the exact rows an epoch for each class named.
-        rows: Draw only from these rows: a mask, or row numbers such as ``enn(x, y).source``.
+        rows: Draw only from these rows: row numbers, a mask, or a result such as ``enn(x, y)``.
         seed: By default the one given to ``seed_everything``; under DDP, rank 0's.
         num_replicas: How many processes share each epoch. Found by itself under DDP.
         rank: Which of them this is. Found by itself under DDP.
@@ -94,10 +95,8 @@ class OverSampler(ClassSampler):
         ratio: Lift each class to at least this share of the largest. The default is 1.
         counts: Instead of ``ratio``, the exact rows an epoch for each class named.
         percent: Instead of ``ratio``, add this percentage to each class but the largest.
-        rows: Draw only from these rows: a mask, or row numbers such as ``enn(x, y).source``.
-        seed: By default the one given to ``seed_everything``; under DDP, rank 0's.
-        num_replicas: How many processes share each epoch. Found by itself under DDP.
-        rank: Which of them this is. Found by itself under DDP.
+
+    The other arguments are those of :class:`UnderSampler`.
 
     Example:
         >>> OverSampler([0] * 1000 + [1] * 5, ratio=0.1).class_counts.tolist()
@@ -119,3 +118,45 @@ class OverSampler(ClassSampler):
         strata = Strata(labels, rows)
         quotas = strata.quotas(oversampled_counts, ratio, counts, percent)
         super().__init__(strata, quotas, seed, num_replicas, rank)
+
+
+class BalancedSampler(ClassSampler):
+    """Draws each class in proportion to its size to the power of ``1 - power``.
+
+    Args:
+        labels: Class indices ``(N,)``, or 0 and 1 in a column for each label ``(N, L)``.
+        power: 0 keeps the natural shares, 1 makes them equal, and 0.5 is square-root sampling.
+        num_samples: Rows an epoch, over all ranks. By default as many as there are. Every class
+            gets at least one.
+        replacement: Draw rows independently. By default all of a class's rows are used before
+            one is repeated.
+
+    The other arguments are those of :class:`UnderSampler`.
+
+    Example:
+        >>> BalancedSampler([0] * 900 + [1] * 100, power=0.5).class_counts.tolist()
+        [750, 250]
+    """
+
+    def __init__(
+        self,
+        labels: TensorLike,
+        power: float = 1.0,
+        num_samples: int | None = None,
+        *,
+        replacement: bool = False,
+        rows: TensorLike | None = None,
+        seed: int | None = None,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+    ) -> None:
+        if not 0 <= power <= 1:
+            raise ValueError(
+                f"power={power!r} is out of range. Pass from 0 (natural shares) to 1 (equal ones)."
+            )
+        strata = Strata(labels, rows)
+        frequencies = strata.frequencies(strata.sizes)
+        strata.quotas(oversampled_counts, None, None)  # refuses a single class
+        total = len(strata.rows) if num_samples is None else check_count(num_samples, "num_samples")
+        quotas = apportion(strata.sizes / frequencies.clip(min=1) ** float(power), total)
+        super().__init__(strata, quotas, seed, num_replicas, rank, replacement)

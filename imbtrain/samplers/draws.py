@@ -19,11 +19,6 @@ def bounds(sizes: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(sizes)])
 
 
-def ranks_within(sizes: np.ndarray) -> np.ndarray:
-    """``0 .. size - 1`` for each size in turn."""
-    return np.arange(sizes.sum()) - np.repeat(bounds(sizes)[:-1], sizes)
-
-
 class Groups:
     """Row numbers sorted by group, at four bytes a row.
 
@@ -115,6 +110,30 @@ def permute(place: np.ndarray, size: np.ndarray, key: np.ndarray) -> np.ndarray:
     if len(outside := np.flatnonzero(found >= size)):
         found[outside] = permute(found[outside], size[outside], key[outside])
     return found
+
+
+def apportion(shares: np.ndarray, total: int) -> np.ndarray:
+    """Whole numbers in proportion to ``shares`` that sum to ``total``; no share above 0 gets 0."""
+    present = shares > 0
+    if total < present.sum():
+        raise ValueError(
+            f"num_samples={total} cannot hold a row of each of {present.sum()} classes. "
+            "Pass at least that many."
+        )
+    exact = shares * (total / shares.sum())
+    if (short := present & (exact < 1 - 1e-9)).any():
+        return short + apportion(np.where(short, 0, shares), total - short.sum())
+    quotas = exact.astype(np.int64)
+    quotas[(quotas - exact).argsort(kind="stable")[: total - quotas.sum()]] += 1
+    return quotas
+
+
+def shuffle_runs(entries: np.ndarray, sizes: np.ndarray, rng: Generator) -> np.ndarray:
+    """``entries`` with each consecutive run shuffled within itself."""
+    order = np.arange(len(entries))
+    for run in np.split(order, bounds(sizes)[1:-1]):
+        rng.shuffle(run)
+    return entries[order]
 
 
 def by_weight(cumulative: np.ndarray, count: int, rng: Generator) -> np.ndarray:

@@ -1,22 +1,34 @@
-"""A DataLoader that resumes exactly, and fetches in-memory tensors a batch at a time."""
+"""A DataLoader that resumes exactly, and fetches in-memory data a batch at a time."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-import numpy as np
 from torch.utils import data
 
 from imbtrain.samplers.base import EpochSampler, ShuffleSampler
-from imbtrain.samplers.fetching import batch_fetcher
+from imbtrain.samplers.datasets import layers
+from imbtrain.samplers.fetching import EntryBatches, WholeBatches, batch_fetcher
+from imbtrain.samplers.stream import BalancedStream
+
+_WORKER_OPTIONS = (
+    "num_workers", "timeout", "worker_init_fn", "multiprocessing_context", "generator",
+    "prefetch_factor", "persistent_workers",
+)  # fmt: skip
 
 
-class DataLoader(data.DataLoader):
-    """:class:`torch.utils.data.DataLoader`, with the same arguments and batches."""
+class DataLoader(data.DataLoader[Any]):
+    """:class:`torch.utils.data.DataLoader`, with the same arguments and three additions.
+
+    - Its ``state_dict``, which Lightning keeps in checkpoints, resumes at the next batch.
+    - With default collation it takes a batch in one step from a ``TensorDataset`` (for which it
+      starts no workers), or from a dataset with a method ``fetch_batch(rows)``.
+    - It refuses a sampler that was built on another number of rows than the dataset has.
+    """
 
     def __init__(
         self,
-        dataset: data.Dataset,
+        dataset: Any,
         batch_size: int | None = 1,
         shuffle: bool | None = None,
         sampler: Iterable[Any] | None = None,
@@ -28,49 +40,101 @@ class DataLoader(data.DataLoader):
             seed = None if generator is None else generator.initial_seed()
             shuffle, sampler = None, ShuffleSampler(len(dataset), seed)
         super().__init__(dataset, batch_size, shuffle, sampler, *args, **kwargs)
-        if isinstance(sampler, EpochSampler):
-            sampler.check_dataset(dataset)
-        self._fetch = None
-        self._place = None
-        self._resume = None
+        sampler = getattr(self.batch_sampler, "sampler", self.sampler)
+        self._sampler = sampler if isinstance(sampler, EpochSampler) else None
+        if self._sampler is not None:
+            self._sampler.check_dataset(dataset)
+        self._source = dataset if isinstance(dataset, BalancedStream) else self._sampler
+        self._whole_batches = self._batched_source()
+        # Each place is an epoch and the batches that it has given.
+        self._place: tuple[int, int] | None = None
+        self._resume_at: tuple[int, int] | None = None
+        self._next_epoch = 0
+        # Where the last pass was broken off, as limit_train_batches does to every pass.
+        self._cut_at: int | None = None
+        self._counts_epochs = False
 
-    def __iter__(self) -> Iterator[Any]:
-        own = isinstance(self.sampler, EpochSampler)
-        epoch, skip = (self.sampler.epoch if own else 0), 0
-        if self._resume and self._resume[0] == epoch:
-            skip = self._resume[1]
-        self._resume = None
-        if own and skip:
-            self.sampler.seek(epoch, skip * (self.batch_size or 1))
-        for done, batch in enumerate(islice(self._batches(), 0 if own else skip, None), skip + 1):
+    def _batched_source(self) -> Iterable[Any] | None:
+        if (
+            self.collate_fn is not data.default_collate
+            or type(self.batch_sampler) is not data.BatchSampler
+            or isinstance(self.dataset, data.IterableDataset)
+            or not (fetch := batch_fetcher(self.dataset))
+        ):
+            return None
+        # Sending a batch back from a worker takes longer than gathering it from tensors.
+        in_memory = not any(hasattr(layer, "fetch_batch") for layer in layers(self.dataset))
+        options = {} if in_memory else {name: getattr(self, name) for name in _WORKER_OPTIONS}
+        self._fetch, entries = fetch, EntryBatches(self.batch_sampler)
+        if not options.get("num_workers") and not self.pin_memory:
+            return entries
+        return data.DataLoader(
+            WholeBatches(fetch), None, sampler=entries, pin_memory=self.pin_memory, **options
+        )
+
+    # As a generator this starts no worker until Lightning has set the epoch.
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        epoch, done, rolled_over = self._starting_place()
+        self._next_epoch = epoch + 1
+        for batch in self._batches(epoch, done):
+            done += 1
             self._place = (epoch, done)
+            # Under max_steps, Lightning can re-enter a finished epoch, take one batch and start
+            # another pass. That pass must go on from there.
+            self._resume_at = self._place if rolled_over and done == 1 else None
             yield batch
-        self._place = None
+        self._place = self._resume_at = None
 
-    def _batches(self) -> Iterator[Any]:
-        fetch = self.collate_fn is data.default_collate and batch_fetcher(self.dataset)
-        if not fetch or self.batch_size is None:
-            return super().__iter__()
-        if isinstance(self.sampler, EpochSampler):
-            entries = self.sampler.next_entries()
-        elif type(self.sampler) is data.SequentialSampler:
-            entries = np.arange(len(self.sampler))
-        else:
-            return (fetch(np.array(rows)) for rows in self.batch_sampler)
-        size = self.batch_size
-        stop = len(entries) - size + 1 if self.drop_last else len(entries)
-        return (fetch(entries[start : start + size]) for start in range(0, stop, size))
+    def _starting_place(self) -> tuple[int, int, bool]:
+        """The epoch, its batches to skip, and whether it follows a restored one that was over."""
+        resume_at, self._resume_at = self._resume_at, None
+        asked = self._next_epoch if self._source is None else self._source.epoch
+        if resume_at is None:
+            self._cut_at = self._place[1] if self._place else None
+            return (self._next_epoch if self._counts_epochs else asked), 0, False
+        epoch, done = resume_at
+        if asked == epoch or self._sampler is None:
+            return epoch, done, False
+        # Lightning's count runs ahead after some resumes, and would skip an epoch's rows.
+        self._counts_epochs = True
+        return (epoch + 1, 0, True) if done in (len(self), self._cut_at) else (epoch, done, False)
+
+    def _batches(self, epoch: int, skip: int) -> Iterator[Any]:
+        if isinstance(stream := self._source, BalancedStream):
+            stream.agree_on_seed()
+            stream.set_epoch(epoch)
+            batches = super().__iter__()
+            if self.num_workers:  # they advance only their own copies
+                stream.set_epoch(epoch + 1)
+            return islice(batches, skip, None)
+        if self._sampler is not None and (skip or epoch != self._sampler.epoch):
+            if self.batch_sampler is None or type(self.batch_sampler) is data.BatchSampler:
+                self._sampler.seek(epoch, skip * getattr(self.batch_sampler, "batch_size", 1))
+                skip = 0
+            else:
+                self._sampler.seek(epoch)
+        if isinstance(self._whole_batches, EntryBatches):
+            return map(self._fetch, islice(self._whole_batches, skip, None))
+        source = super().__iter__() if self._whole_batches is None else self._whole_batches
+        return islice(source, skip, None)
 
     def state_dict(self) -> dict[str, Any]:
-        own = isinstance(self.sampler, EpochSampler)
+        """The place after the last batch given out, however far workers have read ahead."""
         return {
-            "place": self._resume or self._place,
-            "sampler": self.sampler.state_dict() if own else None,
+            "place": self._resume_at or self._place,
+            "next_epoch": self._next_epoch,
+            "cut_at": self._cut_at,
+            "sampler": None if self._sampler is None else self._sampler.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._resume = state["place"]
-        if state["sampler"]:
-            self.sampler.load_state_dict(state["sampler"])
-            if self._resume:
-                self.sampler.seek(self._resume[0])
+        """Make the next pass go on from :meth:`state_dict`."""
+        self._resume_at, self._place = state["place"], None
+        self._cut_at = state["cut_at"]
+        self._next_epoch, self._counts_epochs = state["next_epoch"], False
+        if isinstance(self._source, BalancedStream):
+            self._source.set_epoch(self._next_epoch)
+        if self._sampler is not None and state["sampler"]:
+            self._sampler.load_state_dict(state["sampler"])
+            if self._resume_at:
+                self._sampler.seek(self._resume_at[0])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from imbtrain.checks import TensorLike, as_labels, as_tensor
+from imbtrain.functional.resampled import Resampled
 from imbtrain.samplers.draws import Groups
 
 
@@ -18,10 +19,7 @@ class Strata(Groups):
 
     Args:
         labels: Class indices ``(N,)``, or 0 and 1 in a column for each label ``(N, L)``.
-        rows: The rows to draw from, as row numbers or a mask. All of them by default.
-
-    Attributes:
-        frequencies: How common each group's class or label is.
+        rows: The rows to draw from, as row numbers, a mask or a ``Resampled``. By default, all.
     """
 
     def __init__(self, labels: TensorLike, rows: TensorLike | None = None) -> None:
@@ -36,16 +34,25 @@ class Strata(Groups):
         held = values.numpy() if kept is None else values.numpy()[kept]
         if not self.multilabel:
             super().__init__(held, int(values.max()) + 1, kept)
-            self.frequencies = self.sizes
             return
         positives = held.sum(0)
         by_rarity = positives.argsort(kind="stable")
         group = np.where(held.any(1), by_rarity[held[:, by_rarity].argmax(1)], len(positives))
         super().__init__(group, len(positives) + 1, kept)
-        # Having no label is never the rare event, however few such rows there are.
-        self.frequencies = np.append(positives, max(self.sizes[-1], positives.max()))
         flags = values.numpy()
         self._label_counts = np.stack([flags[self[g]].sum(0) for g in range(len(self.sizes))])
+
+    def frequencies(self, sizes: np.ndarray) -> np.ndarray:
+        """How common each group's class or label is, in a draw of ``sizes`` rows of each group."""
+        if not self.multilabel:
+            return sizes
+        positives = self.class_counts(sizes).round().long().numpy()
+        # Having no label is never the rare event, however few such rows there are.
+        return np.append(positives, max(sizes[-1], positives.max()))
+
+    def members(self, chosen: np.ndarray) -> np.ndarray:
+        """The rows of the groups that the mask ``chosen`` marks, group by group."""
+        return self.rows if chosen.all() else self.rows[chosen.repeat(self.sizes)]
 
     def quotas(
         self,
@@ -53,16 +60,22 @@ class Strata(Groups):
         ratio: float | None,
         counts: Mapping[int, int] | None,
         percent: float | None = None,
+        start: np.ndarray | None = None,
     ) -> np.ndarray:
-        """Rows to draw from each group, by one of the rules of :mod:`imbtrain.quotas`."""
+        """Rows to draw from each group, by a rule of :mod:`imbtrain.quotas`.
+
+        The rule applies to ``start`` rows of each group; by default, to all that there are.
+        """
         if self.multilabel and counts is not None:
             raise ValueError(
                 f"counts={counts!r} cannot be met exactly when rows have several labels. "
                 "Pass ratio."
             )
-        targets = rule(torch.from_numpy(self.frequencies), ratio, counts, percent).numpy()
+        sizes = self.sizes if start is None else start
+        frequencies = self.frequencies(sizes)
+        targets = rule(torch.from_numpy(frequencies), ratio, counts, percent).numpy()
         # Rounded up, so that no group of rows is left out for good.
-        return -(-targets * self.sizes // self.frequencies.clip(min=1))
+        return -(-targets * sizes // frequencies.clip(min=1))
 
     def class_counts(self, quotas: np.ndarray) -> Tensor:
         """Rows of each class in a draw; with several labels a row, each one's mean positives."""
@@ -83,6 +96,8 @@ def _as_flags(labels: Tensor) -> Tensor:
 
 
 def _as_rows(rows: TensorLike, num_rows: int) -> np.ndarray:
+    if isinstance(rows, Resampled):
+        rows = rows.source[rows.partner < 0]
     chosen = as_tensor(rows, "rows").cpu().numpy()
     if chosen.dtype == bool and chosen.shape == (num_rows,):
         chosen = np.flatnonzero(chosen)
