@@ -220,7 +220,7 @@ def _as_costs(values: TensorLike, name: str) -> Tensor:
     costs = as_tensor(values, name).detach()
     costs = costs.to(widest_float(costs.device))
     bad = ~costs.isfinite()
-    if bad.any():
+    if not torch.compiler.is_compiling() and bad.any():
         where = bad.nonzero()[0].tolist()
         raise ValueError(
             f"{name}{where or ''} is {costs[tuple(where)].item()}. Costs must be finite; "

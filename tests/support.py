@@ -3,6 +3,8 @@
 from pathlib import Path
 
 import lightning as L
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -65,3 +67,24 @@ def quiet_trainer(trainer_class=L.Trainer, **options):
         "enable_model_summary": False,
     }
     return trainer_class(**defaults | options)
+
+
+def payments(rows, seed=0):
+    """A table with an id, a date, a category, gaps and a rare label that depends on them."""
+    rng = np.random.default_rng(seed)
+    fraud = np.arange(rows) % 8 == 3
+    days = np.datetime64("2024-01-01") + rng.integers(300, size=rows)
+    return pd.DataFrame(
+        {
+            "ref": [f"P{100_000 + i}" for i in range(rows)],
+            "day": days.astype(str),
+            "shop": np.where(
+                fraud & (rng.random(rows) < 0.5), "web", rng.choice(["web", "café", "fuel"], rows)
+            ),
+            "amount": rng.lognormal(5, 1.5, rows).round(2),
+            "risk": np.where(
+                rng.random(rows) < 0.1, np.nan, (rng.normal(size=rows) + 2 * fraud).round(4)
+            ),
+            "label": np.where(fraud, "fraud", "fine"),
+        }
+    )

@@ -1,0 +1,292 @@
+"""Keep a calibrator fitted to the weights that a Trainer is training."""
+
+import warnings
+from collections.abc import Callable
+from itertools import chain
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch.utilities import CombinedLoader
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook
+from torch.utils.hooks import RemovableHandle
+
+from imbtrain.batches import LabelSource
+from imbtrain.callbacks.base import Callback
+from imbtrain.callbacks.held_out import HeldOutPass, Scores, check_real_life_mix
+from imbtrain.callbacks.logit_tap import LogitTap
+from imbtrain.checks import TensorLike
+from imbtrain.costs import CostMatrix, check_shared_costs
+from imbtrain.decision import Calibrator, MinExpectedCost
+from imbtrain.functional.metrics import average_precision, mean_cost
+from imbtrain.heads import find_head
+from imbtrain.losses import Loss
+
+
+class Calibrate(Callback):
+    """Fit a :class:`Calibrator` at each validation of a ``fit``, and decide by cost with it.
+
+    It logs ``val/ap``, ``val/cost`` and the calibrated ``val/log_loss``. When a checkpoint is saved
+    or the fit ends between two validations, it makes a silent pass over the validation data, so
+    that the calibrator always belongs to the weights beside it.
+
+    Args:
+        head: The submodule whose output is the logits. By default the output ``nn.Linear``.
+        costs: The costs, or a function from a batch to its rows' costs. By default an error
+            costs the inverse of its class's share.
+        prior: The real-life class shares, if the validation data has another mix.
+        labels: Where a batch holds its labels: a key, a position or a function.
+        weights: Likewise, where it says how many real-life rows each row stands for.
+        segments: For two classes, more than 1 lets the :class:`Calibrator` bend.
+        dataloader_idx: Which validation loader to use, if there are several.
+
+    Attributes:
+        held_out: The validation rows that the calibrator was last fitted on in this process.
+    """
+
+    held_out: Scores | None
+    _calibrator: Calibrator | None
+    _checksum: int | None
+
+    def __init__(
+        self,
+        head: str | None = None,
+        costs: CostMatrix | Callable[[Any], CostMatrix] | None = None,
+        prior: list[float] | float | Tensor | None = None,
+        *,
+        labels: LabelSource = None,
+        weights: LabelSource = None,
+        segments: int = 1,
+        dataloader_idx: int | None = None,
+    ) -> None:
+        self.head, self.prior, self.dataloader_idx = head, prior, dataloader_idx
+        self.labels, self.weights, self.segments = labels, weights, segments
+        self._batch_costs = costs if callable(costs) else None
+        self._costs_vary = callable(costs)
+        self._shared_costs = None
+        if not (costs is None or callable(costs)):
+            self._shared_costs = check_shared_costs(costs, "Calibrate")
+        self._tap: LogitTap | None = None
+        self._pass: HeldOutPass | None = None
+        self._loss_watch: RemovableHandle | None = None
+        self._trained = False
+        self._forget()
+
+    @classmethod
+    def from_checkpoint(cls, path: str | PathLike[str]) -> "Calibrate":
+        """The calibrator and costs that a Lightning checkpoint holds for its weights."""
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        state = checkpoint.get("callbacks", {}).get(cls().state_key)
+        if not state:
+            raise ValueError(
+                f"{path} holds no calibrator. Save it from a Trainer that has the Calibrate "
+                "callback, without weights_only."
+            )
+        calibrate = cls(costs=state["costs"] and CostMatrix(**state["costs"]))
+        calibrate._costs_vary = state["costs_vary"]
+        calibrate.load_state_dict(state)
+        return calibrate
+
+    @property
+    def calibrator(self) -> Calibrator:
+        """The module from logits to probabilities."""
+        if self._calibrator is None:
+            raise ValueError(
+                "Calibrate has no calibrator for these weights. Finish a trainer.fit with it or, "
+                "if that ran in other processes, use Calibrate.from_checkpoint(path)."
+            )
+        return self._calibrator
+
+    @property
+    def costs(self) -> CostMatrix | None:
+        """The costs that :meth:`decide` uses by default; None if they differ row by row."""
+        if self._costs_vary:
+            return None
+        return self._shared_costs or CostMatrix.balanced(self.calibrator.prior)
+
+    def probabilities(self, logits: TensorLike) -> Tensor:
+        """True-to-life class probabilities, ``(N, C)``."""
+        return self.calibrator(logits)
+
+    def decide(self, logits: TensorLike, costs: CostMatrix | None = None) -> Tensor:
+        """The cheapest action for each row. Costs that differ row by row must be passed here."""
+        probs = self.probabilities(logits)
+        if costs is None and self._costs_vary:
+            raise ValueError("The costs differ row by row. Pass decide(logits, costs=...).")
+        return MinExpectedCost()(probs, self.costs if costs is None else costs)
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._calibrator is None or not self._is_current:
+            return {}
+        return {
+            "calibrator": dict(self._calibrator.state_dict()),
+            "costs": self._shared_costs and self._shared_costs.state_dict(),
+            "segments": self._calibrator.segments,
+            "costs_vary": self._costs_vary,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._forget()
+        classes = len(state_dict["calibrator"]["prior"])
+        self._calibrator = Calibrator(classes, segments=state_dict["segments"])
+        self._calibrator.load_state_dict(state_dict["calibrator"])
+        self._is_current = True
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit":
+            self._forget()
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if any(getattr(saver, "save_weights_only", False) for saver in trainer.callbacks):
+            warnings.warn(
+                "With save_weights_only=True, checkpoints will not hold the calibrator.",
+                stacklevel=1,
+            )
+        self._tap = LogitTap(pl_module, *find_head(pl_module, self.head))
+        self._trained = False
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        loop = trainer.fit_loop.epoch_loop.val_loop
+        if trainer.val_dataloaders is None and loop._data_source.is_defined():
+            loop.setup_data()  # Lightning would wait for the first validation
+        self._loader(trainer)
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, index: int) -> None:
+        self._is_current = False
+        if not self._trained:
+            # A global hook, since the loss need not be a submodule.
+            self._loss_watch = register_module_forward_hook(_refuse_bent_scores)
+
+    def on_train_batch_end(self, trainer: Any, *args: Any) -> None:
+        if self._loss_watch:
+            self._loss_watch.remove()
+            self._loss_watch, self._trained = None, True
+
+    def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._tap and not trainer.sanity_checking:
+            self._pass = self._new_pass(trainer)
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._tap and self._pass and dataloader_idx == (self.dataloader_idx or 0):
+            if batch_idx == 0:
+                self._checksum = _checksum(pl_module)
+            self._tap.listen()
+
+    def on_validation_batch_end(
+        self,
+        trainer: Any,
+        pl_module: Any,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self._tap and self._pass and dataloader_idx == (self.dataloader_idx or 0):
+            self._pass.add(batch, self._tap.take(wrapped=trainer.model is not pl_module))
+
+    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._pass:
+            held_out, self._pass = self._pass, None
+            scores = self._fit(trainer, held_out)
+            pl_module.log_dict(self._figures(scores), sync_dist=True)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._tap and self._trained and not self._is_current:
+            self._refit(trainer, pl_module)
+            checkpoint["callbacks"][self.state_key] = self.state_dict()
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        changed = self._checksum != _checksum(pl_module) or self._calibrator is None
+        if trainer.strategy.reduce_boolean_decision(changed, all=False):
+            self._refit(trainer, pl_module)
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        # A later callback, such as weight averaging, may have swapped the weights since.
+        if self._checksum is not None:
+            self.on_train_end(trainer, pl_module)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "fit")
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        for hook in (self._tap, self._loss_watch):
+            if hook:
+                hook.remove()
+        self._tap = self._pass = self._loss_watch = None
+        if not self._is_current:  # the fit broke off between two validations
+            self._forget()
+
+    def _forget(self) -> None:
+        self._calibrator = self._checksum = self.held_out = None
+        self._is_current = False
+
+    def _loader(self, trainer: Any) -> Any:
+        if trainer.val_dataloaders is None:
+            raise ValueError(
+                "Calibrate needs validation data. Give the module a validation_step that runs "
+                "the model, pass a validation loader, and keep limit_val_batches above 0."
+            )
+        loaders = CombinedLoader(trainer.val_dataloaders).flattened
+        index = 0 if self.dataloader_idx is None and len(loaders) == 1 else self.dataloader_idx
+        if index is None or not 0 <= index < len(loaders):
+            raise ValueError(
+                f"There are {len(loaders)} validation loaders and dataloader_idx={index}. "
+                "Pass the position of the one to calibrate on."
+            )
+        check_real_life_mix(loaders[index])
+        return loaders[index]
+
+    def _new_pass(self, trainer: Any) -> HeldOutPass:
+        return HeldOutPass(self._loader(trainer), self.labels, self._batch_costs, self.weights)
+
+    def _refit(self, trainer: Any, pl_module: nn.Module) -> None:
+        assert self._tap
+        held_out, index = self._new_pass(trainer), self.dataloader_idx or 0
+        counts = trainer.fit_loop.epoch_loop.val_loop.max_batches
+        limit = None if counts[index] == torch.inf else counts[index]
+        self._tap.replay(trainer, held_out, limit, index if len(counts) > 1 else None)
+        self._checksum = _checksum(pl_module)
+        self._fit(trainer, held_out)
+
+    def _fit(self, trainer: Any, held_out: HeldOutPass) -> Scores:
+        self.held_out = scores = held_out.gather(trainer.world_size)
+        calibrator = Calibrator(scores.logits.shape[1], segments=self.segments)
+        self._calibrator = calibrator.fit(scores.logits, scores.labels, scores.weights, self.prior)
+        self._is_current = True
+        return scores
+
+    def _figures(self, scores: Scores) -> dict[str, float]:
+        logits, labels, costs, weights = scores
+        if self.prior is not None:
+            prior = self.calibrator.prior
+            shift = (prior / labels.bincount(weights, len(prior)))[labels]
+            weights = shift if weights is None else shift * weights
+        costs = costs or self.costs
+        assert costs
+        probs = self.calibrator(logits.double())
+        surprise = -probs.gather(1, labels[:, None])[:, 0].clamp_min(1e-30).log()
+        return {
+            "val/ap": float(average_precision(probs, labels, weights)),
+            "val/cost": float(mean_cost(MinExpectedCost()(probs, costs), labels, costs, weights)),
+            "val/log_loss": float(np.average(surprise, weights=weights)),
+        }
+
+
+def _refuse_bent_scores(module: nn.Module, args: Any, output: Any) -> None:
+    if isinstance(module, Loss) and not module.calibratable:
+        raise ValueError(
+            f"{type(module).__name__} builds the costs into the scores in a way that calibration "
+            "cannot undo, so Calibrate would apply them twice. Either remove Calibrate and decide "
+            "by argmax, or train with cross-entropy and give the costs to Calibrate alone."
+        )
+
+
+def _checksum(module: nn.Module) -> int:
+    """A sum over the weights' bits, which is the same on every device."""
+    tensors = chain(module.parameters(), module.buffers())
+    floats = (t.detach().flatten() for t in tensors if t.is_floating_point() and not t.is_sparse)
+    return sum(int(values.view(torch.int16).sum()) for values in floats)

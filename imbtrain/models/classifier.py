@@ -1,0 +1,83 @@
+"""A LightningModule for any network and any loss."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+from imbtrain.costs import CostMatrix
+from imbtrain.losses import CostLoss, Loss
+
+
+class Classifier(LightningModule):
+    """Trains ``network`` on batches of ``(x, y)``, logging ``train/loss`` and ``val/loss``.
+
+    Any further items of a batch that hold one float a row, such as a sampler's importance
+    weights, are multiplied into row weights for the loss.
+
+    Args:
+        network: From a batch's ``x`` to logits.
+        loss: From logits and labels to a number. By default cross-entropy, for one logit too.
+        lr: AdamW's learning rate.
+        weight_decay: AdamW's weight decay.
+        optimizer: From the parameters to another optimizer, in place of AdamW.
+        costs: From a batch to its rows' costs, for a loss that takes costs.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        loss: Callable[..., Tensor] | None = None,
+        lr: float = 3e-3,
+        weight_decay: float = 1e-2,
+        optimizer: Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer] | None = None,
+        costs: Callable[[Any], CostMatrix] | None = None,
+    ) -> None:
+        super().__init__()
+        self.network = network
+        self.loss = Loss() if loss is None else loss
+        if costs is not None and not isinstance(self.loss, CostLoss):
+            raise TypeError(
+                f"costs is given, but {type(self.loss).__name__} takes none. Use "
+                "CostWeightedCrossEntropy or ExpectedCostLoss, or give the costs to Calibrate."
+            )
+        self.lr, self.weight_decay = lr, weight_decay
+        self.optimizer, self.costs = optimizer, costs
+
+    def forward(self, x: Any) -> Tensor:
+        return self.network(x)
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        loss = self._loss(batch)
+        if self.trainer.loggers:  # logging is a large part of a small network's step
+            self.log("train/loss", loss, batch_size=len(batch[1]))
+        return loss
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        self.log("val/loss", self._loss(batch), batch_size=len(batch[1]), sync_dist=True)
+
+    def predict_step(self, batch: Any, batch_idx: int) -> Tensor:
+        return self(batch[0] if isinstance(batch, list | tuple) else batch)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        if self.optimizer:
+            return self.optimizer(self.parameters())
+        return torch.optim.AdamW(self.parameters(), self.lr, weight_decay=self.weight_decay)
+
+    def _loss(self, batch: Any) -> Tensor:
+        x, y, *others = batch
+        logits = self(x)
+        if isinstance(self.loss, nn.BCEWithLogitsLoss):
+            y = y.to(logits).view_as(logits)
+        extras: dict[str, Any] = {} if self.costs is None else {"costs": self.costs(batch)}
+        weights = [item for item in others if item.ndim == 1 and item.is_floating_point()]
+        if weights:
+            if not isinstance(self.loss, Loss):
+                raise TypeError(
+                    f"The batch holds row weights, which {type(self.loss).__name__} cannot take. "
+                    "Leave loss out for cross-entropy, or use one of imbtrain's."
+                )
+            extras["weights"] = torch.stack(weights).prod(0)
+        return self.loss(logits, y, **extras)

@@ -1,0 +1,285 @@
+import pickle
+
+import lightning as L
+import pytest
+import pytorch_lightning as pl
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
+from sklearn.metrics import average_precision_score, log_loss
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
+
+import imbtrain as it
+from tests.support import PlainModule, blobs, quiet_trainer
+
+COSTS = it.CostMatrix.binary(fp=1, fn=20)
+TRAIN, VAL = blobs([600, 40], spread=0.6), blobs([400, 30], spread=0.6, seed=1)
+
+
+def near(value, **tolerance):
+    return pytest.approx(float(value), **tolerance)
+
+
+def loader(data, **options):
+    return DataLoader(TensorDataset(*data), batch_size=64, **options)
+
+
+def fit(model, *callbacks, train=TRAIN, val=VAL, **options):
+    trainer = quiet_trainer(callbacks=list(callbacks), **{"max_epochs": 2} | options)
+    trainer.fit(model, loader(train), loader(val) if isinstance(val, tuple) else val)
+    return trainer
+
+
+def assert_belongs_to(calibrate, model, val=VAL, **options):
+    logits = model.eval()(val[0]).detach()
+    expected = it.Calibrator(max(logits.shape[1], 2)).fit(logits, val[1], **options)
+    torch.testing.assert_close(calibrate.probabilities(logits), expected(logits), atol=1e-5, rtol=0)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("oversampler", ["EmbeddingSMOTE", "EmbeddingADASYN"])
+def test_rebalanced_training_gives_true_probabilities_and_cheap_decisions(oversampler):
+    (x, labels), val, (test_x, test_y) = (blobs([9800, 200], spread=0.6, seed=s) for s in range(3))
+    model, calibrate = PlainModule(), it.Calibrate("head", costs=COSTS)
+    train = loader((x, labels), sampler=it.UnderSampler(labels, ratio=0.1))
+    trainer = quiet_trainer(callbacks=[getattr(it, oversampler)("head"), calibrate], max_epochs=3)
+    trainer.fit(model, train, DataLoader(TensorDataset(*val), 2048))
+
+    logits = model.eval()(test_x).detach()
+    probs, actions = calibrate.probabilities(logits)[:, 1], calibrate.decide(logits)
+    assert logits.softmax(1)[:, 1].mean() > 0.1
+    assert probs.mean().item() == near(0.02, abs=0.003)
+    assert probs[actions == 1].mean().item() == near(test_y[actions == 1].float().mean(), abs=0.04)
+    assert actions.equal((probs > 1 / 21).long())
+    assert COSTS.incurred(actions, test_y).mean() < 0.75 * 20 * 0.02
+
+
+@pytest.mark.parametrize(("outputs", "sizes"), [(1, [400, 30]), (2, [400, 30]), (3, [400, 30, 20])])
+def test_logs_average_precision_and_cost(outputs, sizes):
+    train, (x, y) = blobs(sizes), blobs(sizes, seed=1)
+    model, calibrate = PlainModule(outputs=outputs), it.Calibrate()
+    logged = fit(model, calibrate, train=train, val=(x, y)).callback_metrics
+    logits = model(x).detach()
+    probs = calibrate.probabilities(logits.double())
+    classes = range(len(sizes) == 2, len(sizes))
+    aps = [average_precision_score(y == c, probs[:, c]) for c in classes]
+    assert logged["val/ap"].item() == near(sum(aps) / len(aps), abs=1e-5)
+    assert logged["val/log_loss"].item() == near(log_loss(y, probs), abs=1e-5)
+    wrong = calibrate.decide(logits) != y
+    assert logged["val/cost"].item() == near((wrong / y.bincount()[y]).sum(), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_epochs": 3, "check_val_every_n_epoch": 2},
+        {"max_epochs": 1, "check_val_every_n_epoch": 5, "num_sanity_val_steps": 0},
+        {"max_steps": 13, "val_check_interval": 4},
+    ],
+)
+def test_is_current_when_the_fit_ends_between_validations(options):
+    model, calibrate = PlainModule(), it.Calibrate("head")
+    fit(model, calibrate, **options)
+    assert_belongs_to(calibrate, model)
+
+
+def test_follows_weights_that_a_later_callback_swaps_in():
+    model, calibrate = PlainModule(), it.Calibrate("head")
+    fit(model, calibrate, StochasticWeightAveraging(0.05, swa_epoch_start=1), max_epochs=4)
+    assert_belongs_to(calibrate, model)
+
+
+def test_each_checkpoint_holds_the_calibrator_of_its_weights(tmp_path):
+    saver = ModelCheckpoint(tmp_path, every_n_train_steps=7, save_top_k=-1)
+    fit(PlainModule(), it.Calibrate("head", COSTS), saver, enable_checkpointing=True, max_epochs=3)
+    paths = list(tmp_path.glob("*.ckpt"))
+    assert len(paths) == 4
+    for path in paths:
+        restored = it.Calibrate.from_checkpoint(path)
+        assert restored.costs == COSTS
+        assert_belongs_to(restored, PlainModule.load_from_checkpoint(path))
+
+
+def test_extra_passes_leave_no_trace_on_training(tmp_path):
+    class Counting(PlainModule):
+        validated = 0
+
+        def training_step(self, batch, batch_idx):
+            return self.loss(self(nn.functional.dropout(batch[0], 0.2, self.training)), batch[1])
+
+        def validation_step(self, batch):
+            self.log("rows", float(len(batch[0])))
+            self(batch[0])
+            self.validated += 1
+
+    models = []
+    for callbacks in ([], [it.Calibrate("head")]):
+        torch.manual_seed(0)
+        saver = ModelCheckpoint(tmp_path / str(len(models)), every_n_train_steps=3)
+        models.append(Counting())
+        fit(models[-1], *callbacks, saver, enable_checkpointing=True)
+    assert models[0].validated == models[1].validated
+    torch.testing.assert_close(models[0].state_dict(), models[1].state_dict(), atol=0, rtol=0)
+    assert not models[1].head._forward_hooks
+    assert not models[1]._forward_hooks
+
+
+def test_a_broken_fit_leaves_no_hook_and_no_stale_calibrator():
+    class Failing(PlainModule):
+        def training_step(self, batch, batch_idx):
+            pickle.dumps(self.head)
+            if self.global_step == 14:
+                raise KeyError
+            return super().training_step(batch, batch_idx)
+
+    model, calibrate = Failing(), it.Calibrate("head")
+    with pytest.raises(KeyError):
+        fit(model, calibrate)
+    assert not model.head._forward_hooks
+    with pytest.raises(ValueError, match="no calibrator"):
+        calibrate.decide(torch.zeros(1, 2))
+
+
+def test_validating_other_data_does_not_refit():
+    model, calibrate = PlainModule(), it.Calibrate("head")
+    fit(model, calibrate).validate(model, loader(blobs([50, 50])), verbose=False)
+    assert_belongs_to(calibrate, model)
+
+
+def test_per_row_costs_come_from_the_batch(tmp_path):
+    amounts = torch.rand(len(VAL[1])) * 40
+    calibrate = it.Calibrate("head", lambda batch: it.CostMatrix.binary(fp=1, fn=batch[2]))
+    model = PlainModule()
+    trainer = fit(model, calibrate, val=(*VAL, amounts))
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    restored = it.Calibrate.from_checkpoint(tmp_path / "last.ckpt")
+    logits, costs = model(VAL[0]).detach(), it.CostMatrix.binary(fp=1, fn=amounts)
+    probs = restored.probabilities(logits)
+    actions = restored.decide(logits, costs)
+    assert actions.equal((probs[:, 1] * amounts > probs[:, 0]).long())
+    cost = costs.incurred(actions, VAL[1]).mean()
+    assert trainer.callback_metrics["val/cost"].item() == near(cost, rel=1e-5)
+    with pytest.raises(ValueError, match="row by row"):
+        restored.decide(logits)
+
+
+def test_a_prior_equals_row_weights_in_the_logged_figures():
+    rate = VAL[1].float().mean()
+    weights = torch.where(VAL[1] == 1, 0.01 / rate, 0.99 / (1 - rate))
+    logged = []
+    for options in ({"prior": [0.99, 0.01]}, {"weights": 2}):
+        torch.manual_seed(0)
+        model, calibrate = PlainModule(), it.Calibrate("head", COSTS, **options)
+        logged.append(fit(model, calibrate, val=(*VAL, weights)).callback_metrics["val/ap"])
+        probs = calibrate.probabilities(model(VAL[0]).detach())[:, 1]
+        assert (probs * weights).mean().item() == near(0.01, rel=0.1)
+    assert logged[0].item() == near(logged[1], abs=1e-5)
+
+
+def test_per_token_heads_skip_ignored_labels():
+    class Tokens(PlainModule):
+        def training_step(self, batch, batch_idx):
+            return self.loss(self(batch[0]).flatten(0, 1), batch[1].flatten())
+
+    x, y = VAL[0].view(-1, 5, 6), VAL[1].view(-1, 5).clone()
+    y[:, -1] = -100
+    model, calibrate = Tokens(), it.Calibrate("head")
+    fit(model, calibrate, train=(x, y), val=(x, y))
+    assert_belongs_to(calibrate, model, (x[y >= 0], y[y >= 0]))
+
+
+def test_one_of_several_validation_loaders_must_be_named():
+    class Two(PlainModule):
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            self(batch[0])
+
+    loaders = [loader(TRAIN), loader(VAL)]
+    with pytest.raises(ValueError, match="dataloader_idx"):
+        fit(Two(), it.Calibrate("head"), val=loaders)
+    model, calibrate = Two(), it.Calibrate("head", dataloader_idx=1)
+    fit(model, calibrate, val=loaders, max_steps=13, val_check_interval=4)
+    assert_belongs_to(calibrate, model)
+
+
+def test_works_with_the_other_import_path():
+    methods = {k: v for k, v in vars(PlainModule).items() if k != "__init__" and callable(v)}
+    model = type("Other", (pl.LightningModule,), methods)()
+    model.encoder, model.head, model.lr = nn.Linear(6, 16), nn.Linear(16, 2), 0.01
+    calibrate = it.Calibrate()
+    fit(model, calibrate, trainer_class=pl.Trainer, max_steps=13, val_check_interval=4)
+    assert_belongs_to(calibrate, model)
+
+
+def test_works_compiled():
+    model, calibrate = PlainModule(), it.Calibrate("head")
+    fit(torch.compile(model, backend="eager"), calibrate, max_steps=13, val_check_interval=4)
+    assert_belongs_to(calibrate, model)
+
+
+def test_resume_ends_with_the_unbroken_runs_calibrator(tmp_path):
+    whole = it.Calibrate("head")
+    saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+    fit(PlainModule(), whole, saver, enable_checkpointing=True)
+    resumed = it.Calibrate("head")
+    quiet_trainer(callbacks=[resumed], max_epochs=2).fit(
+        PlainModule(), loader(TRAIN), loader(VAL), ckpt_path=tmp_path / "epoch=0.ckpt"
+    )
+    torch.testing.assert_close(resumed.calibrator.state_dict(), whole.calibrator.state_dict())
+
+
+class Rescaled(PlainModule):
+    def forward(self, x):
+        return super().forward(x) * 5
+
+
+class TwoViews(PlainModule):
+    def validation_step(self, batch, batch_idx):
+        self(batch[0]) + self(-batch[0])
+
+
+@pytest.mark.parametrize(
+    ("module", "val", "message"),
+    [
+        (PlainModule, None, "needs validation data"),
+        (PlainModule, loader(VAL, sampler=it.UnderSampler(VAL[1])), "UnderSampler"),
+        (PlainModule, loader(VAL, sampler=WeightedRandomSampler(VAL[1] + 1.0, 99)), "Weighted"),
+        (PlainModule, (VAL[0], nn.functional.one_hot(VAL[1])), "one for each logit"),
+        (Rescaled, VAL, "changes the output"),
+        (TwoViews, VAL, "2 different outputs"),
+    ],
+)
+def test_refuses_what_would_miscalibrate(module, val, message):
+    with pytest.raises(ValueError, match=message):
+        fit(module(), it.Calibrate("head"), val=val)
+
+
+def test_refuses_losses_that_already_apply_the_costs():
+    expected, weighted = it.ExpectedCostLoss(COSTS), it.CostWeightedCrossEntropy()
+
+    def by_row(logits, y):
+        return weighted(logits, y, costs=it.CostMatrix.binary(fp=1, fn=torch.rand(len(y))))
+
+    for loss in (lambda logits, y: expected(logits, y), by_row):
+        model = PlainModule()
+        model.loss = loss
+        with pytest.raises(ValueError, match="twice"):
+            fit(model, it.Calibrate("head"))
+    assert expected(torch.zeros(1, 2), torch.tensor([1])) > 0  # the hook is gone
+
+
+def test_refuses_costs_that_are_bare_or_stored_by_row():
+    with pytest.raises(TypeError, match="CostMatrix"):
+        it.Calibrate(costs=torch.eye(2))
+    with pytest.raises(ValueError, match="per-example"):
+        it.Calibrate(costs=it.CostMatrix.binary(fp=1, fn=[1, 2]))
+
+
+def test_a_checkpoint_without_a_calibrator_says_so(tmp_path):
+    trainer = fit(PlainModule(), it.Calibrate("head"), trainer_class=L.Trainer)
+    trainer.save_checkpoint(tmp_path / "weights.ckpt", weights_only=True)
+    with pytest.raises(ValueError, match="holds no calibrator"):
+        it.Calibrate.from_checkpoint(tmp_path / "weights.ckpt")
