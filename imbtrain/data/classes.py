@@ -1,0 +1,98 @@
+"""Class names, and the index that each stands for."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from imbtrain.data.table import suggest
+from imbtrain.data.values import Column, key_of, tidy
+
+MAX_CLASSES = 1_000
+_MIN_ROWS = 3  # one each to train, validate and test on
+
+
+@dataclass
+class Classes:
+    """The classes in index order. Of two, the positive one is second.
+
+    Attributes:
+        merges_others: Whether class 0 stands for every label but the positive one.
+    """
+
+    names: list[str]
+    merges_others: bool = False
+
+    @classmethod
+    def fit(cls, spellings: pd.Series, target: str, positive: object = None) -> "Classes":
+        """From :func:`count_labels` of the column ``target``."""
+        if len(spellings) > 10 * MAX_CLASSES:
+            raise _not_classes(target, len(spellings))
+        ranked = spellings.sort_index().sort_values(ascending=False, kind="stable")
+        sizes = ranked.groupby(key_of).sum()
+        commonest = {key_of(name): tidy(name) for name in reversed(ranked.index)}
+        names = [commonest[key] for key in sizes.index]
+        if len(names) < 2:
+            found = f"only the class {names[0]!r}" if names else "no labels"
+            raise ValueError(
+                f"The target {target!r} holds {found}. Training needs rows of at least two classes."
+            )
+        if positive is None and len(names) > 2:
+            if len(names) > MAX_CLASSES or sizes.sum() < _MIN_ROWS * len(names):
+                raise _not_classes(target, len(names))
+            if (sizes >= _MIN_ROWS).sum() == 2:
+                raise ValueError(
+                    f"The target {target!r} has two classes and a stray label, "
+                    f"{commonest[sizes.idxmin()]!r}. Correct it, or set data.positive."
+                )
+            return cls(names)
+        rarer = int(sizes.iloc[1] <= sizes.iloc[0])
+        chosen = rarer if positive is None else cls(names).index(positive, "data.positive")
+        fewest = min(sizes.iloc[chosen], sizes.sum() - sizes.iloc[chosen])
+        if fewest < _MIN_ROWS:
+            raise ValueError(
+                f"The target {target!r} has a class of only {fewest} rows. Each of two classes "
+                f"needs at least {_MIN_ROWS}, and many more for a useful model."
+            )
+        if len(names) > 2:
+            return cls([f"not {names[chosen]}", names[chosen]], merges_others=True)
+        return cls([names[1 - chosen], names[chosen]])
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def index(self, name: object, role: str) -> int:
+        """The index of the class ``name``, which the setting ``role`` asked for."""
+        keys = list(map(key_of, self.names))
+        if key_of(name) not in keys:
+            raise ValueError(
+                f"There is no class {str(name)!r} ({role}). {suggest(name, self.names)}"
+            )
+        return keys.index(key_of(name))
+
+    def encode(self, column: Column) -> NDArray[np.int64]:
+        """Each row's class index, or -1 where it has no label."""
+        labelled = column.keys.notna().to_numpy()
+        keys = column.keys.cat.set_categories(list(map(key_of, self.names)))
+        labels = keys.cat.codes.to_numpy(np.int64)
+        unknown = labelled & (labels < 0)
+        if unknown.any() and not self.merges_others:
+            raise column.refuse(
+                column.cells[unknown],
+                f"one of the classes {self.names[:30]}",
+                "Correct or remove such rows.",
+            )
+        return np.where(unknown, 0, labels)
+
+
+def count_labels(column: Column) -> pd.Series:
+    """How often each spelling of a label occurs. Counts of several chunks can be added."""
+    return column.cells[column.keys.notna()].value_counts().loc[lambda n: n > 0].rename(index=str)
+
+
+def _not_classes(target: str, count: int) -> ValueError:
+    return ValueError(
+        f"The target {target!r} has {count:,} different values, which do not look like classes: "
+        f"the limit is {MAX_CLASSES:,}, and most need {_MIN_ROWS} rows. Check data.target."
+    )

@@ -1,0 +1,81 @@
+"""Split rows by class, by group or by time."""
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy.stats import rankdata
+
+from imbtrain.checks import check_count
+
+Split = tuple[NDArray[np.intp], NDArray[np.intp]]
+
+
+def hold_out(
+    labels: ArrayLike,
+    share: float,
+    *,
+    groups: ArrayLike | None = None,
+    times: ArrayLike | None = None,
+    seed: int = 0,
+) -> Split:
+    """The sorted indices of the rows to train on, and of about ``share`` of each class.
+
+    A group stays on one side. With ``times``, the latest rows are held out, whatever their class.
+
+    Example:
+        >>> hold_out([0, 1, 0, 1], 0.5, times=[4, 3, 2, 1])
+        (array([2, 3]), array([0, 1]))
+    """
+    held = _positions(labels, groups, times, seed) > 1 - share
+    return np.flatnonzero(~held), np.flatnonzero(held)
+
+
+def folds(
+    labels: ArrayLike,
+    count: int,
+    *,
+    groups: ArrayLike | None = None,
+    times: ArrayLike | None = None,
+    seed: int = 0,
+) -> list[Split]:
+    """``count`` pairs of training and held-out indices; no row is held out twice.
+
+    With ``times``, each fold trains only on earlier rows, so the first rows are never held out.
+    """
+    check_count(count, "folds", 2)
+    positions = _positions(labels, groups, times, seed)
+    if times is None:
+        part = (positions * count).astype(int)
+        return [(np.flatnonzero(part != i), np.flatnonzero(part == i)) for i in range(count)]
+    # The first half only trains, so that no fold learns from a sliver.
+    part = np.floor((2 * positions - 1) * count)
+    return [(np.flatnonzero(part < i), np.flatnonzero(part == i)) for i in range(count)]
+
+
+def _positions(
+    labels: ArrayLike, groups: ArrayLike | None, times: ArrayLike | None, seed: int
+) -> NDArray[np.float64]:
+    """A place in (0, 1) for each row, such that cutting anywhere gives a valid split."""
+    classes = np.asarray(labels).astype(np.intp)
+    if times is not None:
+        if groups is not None:
+            raise ValueError("groups and times are both given. Split by one of them.")
+        return (rankdata(times) - 0.5) / len(classes)
+    if groups is None:
+        return _spread(classes, np.ones(len(classes)), seed)
+    member = np.unique(np.asarray(groups), return_inverse=True)[1]
+    # A group counts towards the rarest class that it holds, by its rows of that class.
+    rarity = np.bincount(classes).argsort(kind="stable").argsort()[classes]
+    stratum = np.full(member.max() + 1, rarity.max())
+    np.minimum.at(stratum, member, rarity)
+    return _spread(stratum, np.bincount(member, rarity == stratum[member]), seed)[member]
+
+
+def _spread(strata: NDArray[np.intp], sizes: NDArray[np.number], seed: int) -> NDArray[np.float64]:
+    """Lay each stratum's units end to end over (0, 1) in random order; return their midpoints."""
+    order = np.random.default_rng(seed).permutation(len(strata))
+    order = order[np.argsort(strata[order], kind="stable")]
+    totals = np.bincount(strata, sizes)
+    starts = totals.cumsum() - totals
+    midpoints = np.empty(len(strata))
+    midpoints[order] = sizes[order].cumsum() - sizes[order] / 2
+    return (midpoints - starts[strata]) / totals[strata]

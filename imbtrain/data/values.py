@@ -1,0 +1,197 @@
+"""Read a column's cells as categories, numbers or dates, however they are spelled."""
+
+import re
+import unicodedata
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from numpy.typing import NDArray
+from pandas.api import types
+from pandas.tseries.api import guess_datetime_format
+
+from imbtrain.data.options import FileOptions
+
+MISSING = ("", "?", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "\\n")
+# As categories these can mean something; among numbers or dates they cannot.
+NO_VALUE = ("none", "-", "--", ".", "\N{EN DASH}", "\N{EM DASH}", "#div/0!", "#value!", "#num!")
+BOOLEANS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+
+
+def tidy(text: object) -> str:
+    """``text`` without stray spaces or enclosing single quotes."""
+    return re.sub(r"^'(.+)'$", r"\1", " ".join(unicodedata.normalize("NFKC", str(text)).split()))
+
+
+def key_of(value: object) -> str:
+    """One spelling for all that mean the same label or category.
+
+    Example:
+        >>> [key_of(value) for value in (" Fraud ", "1.0", "'1'", True)]
+        ['fraud', '1', '1', '1']
+    """
+    text = tidy(value).casefold()
+    whole = re.fullmatch(r"\+?(-?)0*(\d+)(?:[.,]0{1,2})?", text)
+    return "".join(whole.groups()) if whole else BOOLEANS.get(text, text)
+
+
+def _number_pattern(decimal: str) -> str:
+    point, group = (
+        re.escape(decimal),
+        "[ '\N{RIGHT SINGLE QUOTATION MARK}" + ",.".strip(decimal) + "]",
+    )
+    whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:{group}\d{{2,3}})*{group}\d{{3}})"
+    return rf"[+-]?(?:(?:{whole}(?:{point}\d*)?|{point}\d+)(?:e[+-]?\d+)?|inf|infinity)"
+
+
+@dataclass
+class Column:
+    """A column of a file. Its index holds the row numbers that errors quote."""
+
+    name: str
+    cells: pd.Series
+    options: FileOptions
+
+    @property
+    def holds_numbers(self) -> bool:
+        return types.is_numeric_dtype(self.cells) and not types.is_bool_dtype(self.cells)
+
+    @cached_property
+    def keys(self) -> pd.Series:
+        """Each cell's :func:`key_of`, as a categorical; missing cells are NaN."""
+        codes, spellings = pd.factorize(self.cells)
+        keys = pd.Series([key_of(spelling) for spelling in spellings.tolist()], dtype=object)
+        absent = [*MISSING, *map(key_of, self.options.missing)]
+        merged, names = pd.factorize(keys.mask(keys.isin(absent)), sort=True)
+        categories = pd.Categorical.from_codes(np.append(merged, -1)[codes], names)
+        return pd.Series(categories, index=self.cells.index)
+
+    def numbers(self, decimal: str) -> tuple[NDArray[np.float64], pd.Series]:
+        """The values (NaN where missing), and the cells that are not numbers."""
+        unread = self.cells.iloc[:0]
+        if self.holds_numbers:
+            values = self.cells.to_numpy(np.float64, na_value=np.nan)
+        elif decimal == "." and self._plain is not None:
+            values = self._plain
+        else:
+            valid = self._figures.str.fullmatch(_number_pattern(decimal)).fillna(False)
+            digits = self._figures.where(valid).str.replace(rf"[^\w+\-{decimal}]", "", regex=True)
+            values = _to_floats(digits.str.replace(",", "."))
+            values = np.where(self._text.str.endswith("%").fillna(False), values / 100, values)
+            unread = self.cells[~valid & self._text.notna()]
+        codes = [code for code in self.options.missing if not isinstance(code, str)]
+        return np.where(np.isfinite(values) & ~np.isin(values, codes), values, np.nan), unread
+
+    def decimal_marks(self) -> set[str]:
+        """The decimal marks that this column's numbers allow; both if it holds no clue."""
+        if self.holds_numbers:
+            return {".", ","}
+        sample = self._sample._figures
+        marked = sample[sample.str.contains("[.,]").fillna(False)]
+        fits = {mark for mark in ".," if marked.str.fullmatch(_number_pattern(mark)).all()}
+        return fits or {".", ","}
+
+    def has_grouped_commas(self) -> bool:
+        """Whether this column holds numbers such as 1,234, which either mark could explain."""
+        if self.holds_numbers:
+            return False
+        sample = self._sample
+        return bool(sample._figures.str.contains(",").any()) and sample.numbers(",")[1].empty
+
+    def holds_words(self) -> bool:
+        """Whether the cells are all words, as yes and no are although they read as numbers."""
+        return not self.holds_numbers and bool(self._sample._text.str.isalpha().all())
+
+    def looks_like_dates(self) -> bool:
+        if types.is_datetime64_any_dtype(self.cells):
+            return True
+        first = self._sample._text.dropna().head(20)
+        dated = first.str.contains(r"\d[-/.]\d+[-/.]\d|\d.*[a-z]{3}.*\d\d|^[a-z]{3}.*\d.*\d{4}")
+        if first.empty or not dated.all():
+            return False
+        return any(self._parse_dates(first, order).notna().all() for order in (False, True))
+
+    def days(self) -> NDArray[np.float64]:
+        """Dates as days since 1970 in UTC, NaN where missing."""
+        if types.is_datetime64_any_dtype(self.cells):
+            stamps = pd.to_datetime(self.cells, utc=True)
+        else:
+            stamps = self._dates_from_text()
+        return ((stamps - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)).to_numpy(np.float64)
+
+    def refuse(self, cells: pd.Series, expected: str, remedy: str) -> ValueError:
+        """The error for the first of ``cells``, which is not what was ``expected``."""
+        value = cells.iloc[0]
+        found = "is empty" if pd.isna(value) else f"holds {str(value)[:60]!r}"
+        more = f" ({len(cells)} such rows)" if len(cells) > 1 else ""
+        return ValueError(
+            f"Column {self.name!r} {found} in data row {cells.index[0]}, where {expected} "
+            f"belongs{more}. {remedy}"
+        )
+
+    @cached_property
+    def _sample(self) -> "Column":
+        filled = self.cells.dropna()
+        return Column(self.name, filled.iloc[:: 1 + len(filled) // 2000], self.options)
+
+    @cached_property
+    def _plain(self) -> NDArray[np.float64] | None:
+        try:
+            return _to_floats(self.cells.astype("string[pyarrow]"))
+        except pa.ArrowInvalid:
+            return None
+
+    @cached_property
+    def _text(self) -> pd.Series:
+        spaces = "[\\s\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}]+"
+        text = self.cells.astype("string[pyarrow]").str.replace(spaces, " ", regex=True)
+        text = text.str.strip(" '").str.lower()
+        absent = [*MISSING, *NO_VALUE, *(tidy(code).lower() for code in self.options.missing)]
+        return text.mask(text.isin(absent))
+
+    @cached_property
+    def _figures(self) -> pd.Series:
+        """The text without currency signs, and with an accountant's negatives as minus signs."""
+        text = self._text.str.replace(" ?[$€£¥₹%] ?", "", regex=True)
+        text = text.str.replace("\N{MINUS SIGN}", "-")
+        text = text.str.replace(r"^\((.+)\)$", r"-\1", regex=True)
+        return text.str.replace(r"^(.+)-$", r"-\1", regex=True).replace(BOOLEANS)
+
+    def _dates_from_text(self) -> pd.Series:
+        text, day_first = self._text, self.options.day_first
+        orders = [False, True] if day_first is None else [day_first]
+        readings = [self._parse_dates(text, order) for order in orders]
+        whole = [dates for dates in readings if dates.count() == text.count()]
+        if not whole:
+            unread = max(readings, key=pd.Series.count).isna() & text.notna()
+            raise self.refuse(self.cells[unread], "a date", "Write all its dates in one form.")
+        if not whole[0].equals(whole[-1]):
+            raise self.refuse(
+                self.cells[(whole[0] != whole[-1]) & text.notna()],
+                "a date with only one reading",
+                "Pass --data.day_first true or false.",
+            )
+        return whole[0]
+
+    @staticmethod
+    def _parse_dates(text: pd.Series, day_first: bool) -> pd.Series:
+        text = text.str.upper()
+        first = next(iter(text.dropna()), "")
+        form: Any = "ISO8601"
+        if not re.match(r"\d{4}-", first):
+            with warnings.catch_warnings():  # pandas warns when only the other order fits
+                warnings.simplefilter("ignore")
+                form = guess_datetime_format(first.title(), day_first and not first[:4].isdigit())
+        if form is None:
+            return pd.to_datetime(
+                text, format="mixed", dayfirst=day_first, errors="coerce", utc=True
+            )
+        return pd.to_datetime(text, format=form, errors="coerce", utc=True)
+
+
+def _to_floats(text: pd.Series) -> NDArray[np.float64]:
+    return pa.array(text).cast(pa.float64()).to_numpy(zero_copy_only=False)
