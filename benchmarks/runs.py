@@ -1,0 +1,73 @@
+"""Time and peak memory of the command line, in real processes.
+
+python -m benchmarks.runs sizes|stream|compare|help [--rows N ...]
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import duckdb
+
+from benchmarks.datasets import DATA
+from benchmarks.timing import print_header, print_row
+
+FEATURES = 10
+
+
+def write_table(path, rows, one_in):
+    """Uniform features and a category. Three of the features are shifted in the rare rows."""
+    columns = [f"(random() + {0.5 * (i < 3)} * label)::FLOAT AS x{i}" for i in range(FEATURES)]
+    with duckdb.connect() as database:
+        database.sql("SET threads = 1; SELECT setseed(0)")
+        database.sql(
+            f"COPY (SELECT {', '.join(columns)}, 'shop ' || hash(i) % 4 AS shop, label FROM "
+            f"(SELECT i, (i % {one_in} = 0)::INT AS label FROM range({rows}) AS t(i))) TO '{path}'"
+        )
+
+
+def measure(name, *arguments):
+    start = time.perf_counter()
+    command = [sys.executable, "-m", "imbtrain", *map(str, arguments)]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+    errors = process.stderr.read()
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(errors.decode())
+    report = Path(arguments[-1], "metrics.json")
+    ap = f"{json.loads(report.read_text())['ap']:.3f}" if report.exists() else ""
+    print_row(name, f"{time.perf_counter() - start:.1f}", f"{usage.ru_maxrss / 1024:.0f}", ap)
+
+
+def fit_and_predict(folder, rows, ending, one_in, *options):
+    table, run = folder / f"{rows}.{ending}", folder / f"run-{rows}"
+    write_table(table, rows, one_in)
+    data = ["--data.path", table, "--data.target", "label", *options]
+    measure(f"`fit`, {rows:,} rows", "fit", *data, "--out", run)
+    measure(f"`predict`, {rows:,} rows", "predict", run, table, "--out", f"{run}.{ending}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["sizes", "stream", "compare", "help"])
+    parser.add_argument("--rows", type=int, nargs="+")
+    options = parser.parse_args()
+    print_header("Command", "Seconds", "Peak MB", "Test AP")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        if options.part == "sizes":
+            for rows in options.rows or (100_000, 1_000_000):
+                fit_and_predict(folder, rows, "csv", 100)
+        elif options.part == "stream":
+            for rows in options.rows or (5_000_000, 50_000_000):
+                fit_and_predict(folder, rows, "parquet", 10_000, "--data.stream", "true")
+        elif options.part == "compare":
+            data = ["--data.path", DATA / "mammography.parquet", "--data.target", "target"]
+            measure("`compare`, mammography", "compare", *data, "--out", folder / "compared")
+        else:
+            measure("`fit --help`", "fit", "--help")

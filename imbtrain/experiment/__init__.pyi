@@ -1,0 +1,1 @@
+from .store import load_run as load_run

@@ -1,0 +1,108 @@
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn import metrics
+
+from tests.support import payments
+
+PRICED = "--network MLP --costs.fp 30 --costs.tp 30 --costs.fn amount"
+
+
+def test_predict_and_evaluate_agree_with_the_formulas(imbtrain):
+    imbtrain.fit(PRICED)
+    new = pd.read_csv("new.csv")
+    new.drop(columns="label").to_csv("unlabelled.csv", index=False)
+    imbtrain("predict run unlabelled.csv --out scored.csv --carry REF")
+    scored = pd.read_csv("scored.csv")
+    assert list(scored) == ["ref", "p_fine", "p_fraud", "decision", "expected_cost"]
+    assert scored.ref.equals(new.ref)
+    flagged, fraud = scored.decision == "fraud", new.label == "fraud"
+    assert flagged.equals(scored.p_fraud * new.amount > 30)
+    np.testing.assert_allclose(
+        scored.expected_cost, np.minimum(scored.p_fraud * new.amount, 30), 1e-5
+    )
+
+    assert "Savings" in imbtrain("evaluate run new.csv").out
+    figures = json.loads(Path("run/evaluation-new/metrics.json").read_text())
+    cost = np.where(flagged, 30, fraud * new.amount).mean()
+    assert figures["ap"] == pytest.approx(metrics.average_precision_score(fraud, scored.p_fraud))
+    assert figures["decisions"] == pytest.approx(
+        {
+            "recall": metrics.recall_score(fraud, flagged),
+            "precision": metrics.precision_score(fraud, flagged),
+            "cost": cost,
+            "savings": 1 - cost / min(30, (fraud * new.amount).mean()),
+        }
+    )
+    argmax = np.where(scored.p_fraud > 0.5, 30, fraud * new.amount).mean()
+    assert figures["argmax"]["cost"] == pytest.approx(argmax)
+
+
+def test_outputs_never_replace_a_file_unasked(imbtrain):
+    imbtrain.fit(PRICED)
+    Path("scored.csv").write_text("mine")
+    payments(9).drop(columns="risk").to_csv("short.csv")
+    assert "--overwrite" in imbtrain.fails("predict run new.csv --out scored.csv")
+    assert "input file" in imbtrain.fails("predict run new.csv --out new.csv --overwrite")
+    assert "'risk'" in imbtrain.fails("predict run short.csv --out scored.csv --overwrite")
+    assert "--overwrite" in imbtrain.fails("evaluate run new.csv --out run")
+    assert Path("scored.csv").read_text() == "mine"
+    assert not list(Path().glob(".*"))
+
+
+def test_a_budget_holds_in_each_group_across_chunks(imbtrain, monkeypatch):
+    imbtrain.fit("--network MLP --decision '{use: Budget, action: fraud, limit: 2, per: shop}'")
+    monkeypatch.setattr("imbtrain.data.files.CHUNK_CELLS", 600)
+    payments(400).to_parquet("new.parquet")
+    output = imbtrain("predict run new.parquet --carry shop")
+    scored = pd.read_csv(io.StringIO(output.out))
+    top = scored.groupby("shop").p_fraud.rank(ascending=False) <= 2
+    assert top.equals(scored.decision == "fraud")
+    assert "No costs were given" in output.err
+
+
+@pytest.mark.parametrize("loss", ["ExpectedCostLoss", "CostWeightedCrossEntropy"])
+def test_a_loss_that_applies_the_costs_gives_no_probabilities(loss, imbtrain):
+    figures = imbtrain.fit(f"{PRICED} --loss {loss} --data.keep [amount]")
+    assert not figures["calibrated"]
+    assert figures["decisions"]["savings"] > 0
+    assert imbtrain("predict run new.csv").out.splitlines()[0] == '"decision"'
+
+
+def test_text_that_a_spreadsheet_would_run_stays_text(imbtrain):
+    table = payments(400).replace({"fraud": "=1+1", "fine": "-1"}).rename(columns={"ref": "@ref"})
+    table.assign(**{"@ref": "+" + table["@ref"]}).to_csv("train.csv", index=False)
+    imbtrain.fit()
+    scored = pd.read_csv(io.StringIO(imbtrain("predict run train.csv --carry @ref").out))
+    assert set(scored.decision) == {"'=1+1", "-1"}
+    assert scored["'@ref"][0] == "'+P100000"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"network": {"use": "os.mkdir", "path": "ran"}}, "--trust"),
+        ({"network": "os.mkdir"}, "--trust"),
+        ({"network": {"use": "MLP", "hidden": [{"use": "os.mkdir", "path": "ran"}]}}, "--trust"),
+        ({"network": {"use": "torch.hub.load"}}, "--trust"),
+        ({"decision": {"use": "os:mkdir.__call__", "path": "ran"}}, "--trust"),
+        ({"network": {"use": "MLP", "hidden": [3]}}, "damaged"),
+    ],
+)
+def test_an_edited_run_runs_no_code(change, message, imbtrain):
+    imbtrain.fit("--network MLP --trainer.max_steps 1")
+    contents = json.loads(Path("run/run.json").read_text())
+    contents["model"] |= change
+    Path("run/run.json").write_text(json.dumps(contents))
+    assert message in imbtrain.fails("predict run new.csv")
+    assert not Path("ran").exists()
+
+
+def test_a_newer_format_and_a_folder_that_is_no_run_are_named(imbtrain):
+    assert "not a run" in imbtrain.fails("predict . new.csv")
+    Path("run.json").write_text('{"format": 99}')
+    assert "format 99" in imbtrain.fails("predict . new.csv")

@@ -1,0 +1,83 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import imbtrain
+from imbtrain.batches import batch_labels
+from imbtrain.checks import as_labels, as_probabilities, check_finite
+from imbtrain.heads import find_head
+from imbtrain.quotas import oversampled_counts, undersampled_counts
+from tests.support import PlainModule
+
+
+def test_heavy_libraries_load_only_when_a_name_needs_them():
+    script = """
+import sys, imbtrain as it, imbtrain.cli
+assert "torch" not in sys.modules
+it.CostMatrix, it.functional.smote, it.UnderSampler, it.FocalLoss, it.Calibrator
+assert not {"lightning", "pandas", "matplotlib"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("name", imbtrain.__all__)
+def test_every_public_name_loads_and_is_documented(name):
+    assert getattr(imbtrain, name).__doc__
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [[0, 1, 1], [0.0, 1.0, 1.0], [False, True, True], [[0], [1], [1]], np.uint16([1, 1, 0])[::-1]],
+)
+def test_labels_in_any_usual_form(labels):
+    assert as_labels(labels).equal(torch.tensor([0, 1, 1]))
+
+
+@pytest.mark.parametrize("labels", [[-1, 1], [0.5, 1], [np.nan, 1], ["a", "b"], [[0, 1]], [10**9]])
+def test_other_labels_are_refused(labels):
+    with pytest.raises((ValueError, TypeError), match="labels"):
+        as_labels(labels)
+
+
+@pytest.mark.parametrize("values", [[1.5], [-0.1], [np.nan], [[0.5, 0.6]]])
+def test_values_that_are_not_probabilities_are_refused(values):
+    with pytest.raises(ValueError, match="not probabilities"):
+        as_probabilities(values)
+
+
+def test_only_truly_infinite_values_are_refused():
+    values = torch.full((3, 2), 3e38)
+    check_finite(values, "x")
+    values[2, 1] = torch.inf
+    with pytest.raises(ValueError, match="row 2"):
+        check_finite(values, "x")
+
+
+@pytest.mark.parametrize("hundredths", range(1, 101, 3))
+def test_quotas_are_exact_where_floats_are_not(hundredths):
+    ratio = hundredths / 100
+    assert oversampled_counts(torch.tensor([100, 1]), ratio).tolist() == [100, hundredths]
+    assert undersampled_counts(torch.tensor([999, hundredths]), ratio).tolist() == [100, hundredths]
+
+
+def test_the_head_is_found_wherever_it_was_defined():
+    body = nn.Sequential(nn.Linear(6, 32), nn.Linear(32, 16))
+    assert find_head(nn.ModuleDict({"out": nn.Linear(16, 2), "body": body}))[0] == "out"
+    assert find_head(PlainModule(features=2))[0] == find_head(PlainModule(outputs=100))[0] == "head"
+    two = nn.ModuleDict({"body": body, "main": nn.Linear(16, 2), "aux": nn.Linear(16, 5)})
+    with pytest.raises(ValueError, match=r"\['main', 'aux'\]"):
+        find_head(two)
+    with pytest.raises(ValueError, match=r"'fc' is not a submodule.*'head'"):
+        find_head(PlainModule(), "fc")
+
+
+def test_labels_are_found_in_a_batch_unless_it_is_ambiguous():
+    x, y = torch.zeros(2), torch.ones(2)
+    assert batch_labels((x, y)) is batch_labels({"x": x, "label": y}) is y
+    assert batch_labels({"y": x, "target": y}, "target") is y
+    with pytest.raises(ValueError, match="labels="):
+        batch_labels({"y": x, "target": y})
