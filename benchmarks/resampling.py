@@ -21,9 +21,8 @@ from benchmarks.datasets import BINARY, MULTICLASS, encode, load_table
 from benchmarks.timing import fastest_times, print_header, print_row
 from imbtrain import functional as fn
 
-METHODS = [
-    "smote", "borderline_smote", "adasyn", "near_miss", "enn", "tomek_links", "smote_enn", "knn",
-]  # fmt: skip
+GROWERS = ["smote", "borderline_smote", "adasyn", "smote_enn"]
+METHODS = [*GROWERS, "near_miss", "enn", "tomek_links", "knn"]
 
 
 def embeddings(rows, features, rare=0.02, seed=0):
@@ -87,11 +86,10 @@ def compare(tables, methods, budget):
     for name, (x, y) in tables:
         cells = []
         for method in methods:
-            try:
-                ours, *peers = fastest_times(rivals(method, x, y), budget).values()
-            except (RuntimeError, ValueError) as error:  # The peer refuses some sets.
-                cells.append(type(error).__name__)
+            if method in GROWERS and np.bincount(y).min() <= 5:
+                cells.append("peer refuses")
                 continue
+            ours, *peers = fastest_times(rivals(method, x, y), budget).values()
             ratios[method].append(min(peers) / ours)
             cells.append(f"{min(peers) / ours:.1f}x ({1000 * ours:.1f} ms)")
         print_row(name, *cells)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from imbtrain.checks import TensorLike, check_count
 from imbtrain.functional import rules
-from imbtrain.functional.neighbours import nearest, nearest_others
+from imbtrain.functional.search.exact import nearest, nearest_others
 from imbtrain.functional.tables import as_labelled, as_points, rows_where, take
 
 # From all points, all labels and the rows of one class to a weight for each of those rows.

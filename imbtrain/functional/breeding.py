@@ -7,20 +7,12 @@ import torch
 from torch import Tensor
 
 from imbtrain.checks import TensorLike, check_choice
-from imbtrain.functional import rules
+from imbtrain.functional import rules, sparse
 from imbtrain.functional.anchors import Anchors, Weigh, find_anchors, nearest_strangers
 from imbtrain.functional.columns import ColumnList, Columns
+from imbtrain.functional.memory import BLOCK, allocate, blocks
 from imbtrain.functional.resampled import Resampled
-from imbtrain.functional.tables import (
-    BLOCK,
-    allocate,
-    as_labelled,
-    as_matrix,
-    blocks,
-    exact_float,
-    rows_where,
-    sparse_table,
-)
+from imbtrain.functional.tables import as_labelled, as_matrix, exact_float, rows_where
 from imbtrain.quotas import oversampled_counts
 from imbtrain.seeding import resolve_generator
 
@@ -105,12 +97,11 @@ class Brood:
         if with_strangers:
             gap[y[partner] != y[source]] /= 2
         categories = self._categories(found) if columns.has_categories else None
+        wide = exact_float(x)
 
         def blended(new: slice) -> Tensor:
-            parents = (
-                x.index_select(0, rows[new]).to(exact_float(x)) for rows in (source, partner)
-            )
-            rows = columns.settle(rules.blend(*parents, gap[new]), x.dtype)
+            start, end = (x.index_select(0, rows[new]).to(wide) for rows in (source, partner))
+            rows = columns.settle(rules.blend(start, end, gap[new]), x.dtype)
             if categories is not None:
                 rows[:, columns.categorical] = categories[source[new]]
             return rows
@@ -130,14 +121,16 @@ class Brood:
         """The real rows, then the new ones. If dense, ``make`` builds those a slice at a time."""
         x, y = self.x, self.y
         if x.is_sparse:
-            rows = self._sparse_rows(source, partner, gap)
+            indices, values = sparse.blend_rows(x.to(exact_float(x)), source, partner, gap)
+            values = self.columns.settle(values, x.dtype, indices[1])
+            rows = sparse.append_rows(x, indices, values, len(source))
         elif x.requires_grad:
             rows = torch.cat([x, make(slice(None))]).view(-1, *self.row_shape)
         else:
             rows = allocate((len(x) + len(source), x.shape[1]), x)
             rows[: len(x)] = x
-            for new in blocks(len(source), BLOCK // x.shape[1]):
-                rows[len(x) :][new] = make(new)
+            for block in blocks(len(source), BLOCK // x.shape[1]):
+                rows[len(x) :][block] = make(block)
             rows = rows.view(-1, *self.row_shape)
         real = torch.arange(len(x), device=x.device)
         gap = torch.cat([gap.new_zeros(len(x), *gap.shape[1:]), gap])
@@ -148,18 +141,3 @@ class Brood:
             torch.cat([torch.full_like(real, -1), partner]),
             gap if gap.ndim == 1 else gap.view(rows.shape),
         )
-
-    def _sparse_rows(self, source: Tensor, partner: Tensor, gap: Tensor) -> Tensor:
-        x = self.x
-        gap = gap.to(exact_float(x))
-        pieces = []
-        for parents, share in ((source, 1 - gap), (partner, gap)):
-            chosen = x.index_select(0, parents).coalesce()
-            pieces.append(
-                sparse_table(
-                    chosen.indices(), chosen.values() * share[chosen.indices()[0]], chosen.shape
-                )
-            )
-        new = (pieces[0] + pieces[1]).coalesce()
-        values = self.columns.settle(new.values(), x.dtype, new.indices()[1])
-        return torch.cat([x, sparse_table(new.indices(), values, new.shape)]).coalesce()

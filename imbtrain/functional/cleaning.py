@@ -8,11 +8,12 @@ from torch import Tensor
 
 from imbtrain.checks import TensorLike, check_choice, check_count
 from imbtrain.functional import rules
-from imbtrain.functional.neighbours import nearest_others, usable_k
+from imbtrain.functional.neighbours import usable_k
 from imbtrain.functional.oversampling import smote
 from imbtrain.functional.resampled import Resampled, keep_rows
 from imbtrain.functional.rules import Vote
-from imbtrain.functional.suspects import find_suspects
+from imbtrain.functional.search.exact import nearest_others
+from imbtrain.functional.search.suspects import find_suspects
 from imbtrain.functional.tables import as_labelled, as_points, rarest_class, rows_where, take
 from imbtrain.quotas import undersampled_counts
 
@@ -140,7 +141,7 @@ def smote_tomek(
 
 def _to_clean(y: Tensor, classes: Classes) -> Tensor:
     """For each class index, whether its rows may be removed."""
-    present = undersampled_counts(y.bincount()) > 0
+    present = undersampled_counts(y.bincount()) > 0  # which also refuses a single class
     if classes is None:
         present[rarest_class(y)] = False
         return present

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from imbtrain.functional.tables import as_points, rows_where, sparse_table
+from imbtrain.functional import sparse
+from imbtrain.functional.tables import as_points, rows_where
 
 ColumnList: TypeAlias = Sequence[int] | Sequence[bool] | None
 
@@ -55,7 +56,7 @@ class Columns:
             return torch.cat([numbers, numbers.new_zeros(len(x), width).scatter_(1, hot, value)], 1)
         rows = torch.arange(len(x), device=x.device).repeat_interleave(hot.shape[1])
         values = numbers.new_full((len(rows),), value)
-        one_hot = sparse_table(torch.stack([rows, hot.flatten()]), values, (len(x), width))
+        one_hot = sparse.build(torch.stack([rows, hot.flatten()]), values, (len(x), width))
         return torch.cat([numbers.to_sparse(), one_hot], 1).coalesce()
 
     def vote(self, x: Tensor, neighbours: Tensor) -> Tensor:

@@ -89,12 +89,11 @@ def draw_anchors(weights: Tensor, count: int, generator: torch.Generator) -> Ten
     order = torch.randperm(len(weights), generator=generator, device=generator.device)
     order = order.to(weights.device)
     # Whole numbers add up exactly, and on devices without float64.
-    edges = (weights[order] / weights.max() * 2**24).ceil().long().cumsum(0)
+    unit = min(2**24, 2**62 // (len(weights) * (count + 1)))
+    edges = (weights[order] / weights.max() * unit).ceil().long().cumsum(0)
     start = torch.randint(2**62, (), generator=generator, device=generator.device).to(edges.device)
-    steps, total, parts = torch.arange(count, device=edges.device), edges[-1], max(count, 1)
-    # This is (steps * total + start % total) // parts, arranged not to overflow.
-    points = steps * (total // parts) + (steps * (total % parts) + start % total) // parts
-    return order.index_select(0, torch.searchsorted(edges, points, right=True))
+    drawn = (edges * count + start % edges[-1]) // edges[-1]
+    return order.repeat_interleave(drawn.diff(prepend=drawn.new_zeros(1)), output_size=count)
 
 
 def draw_partners(

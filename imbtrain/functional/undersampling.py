@@ -9,9 +9,10 @@ from torch import Tensor
 
 from imbtrain.checks import TensorLike, check_choice, check_count
 from imbtrain.functional.clusters import assign_clusters, cluster_quotas, k_means
-from imbtrain.functional.neighbours import nearest, usable_k
-from imbtrain.functional.ranking import MeanDistance
+from imbtrain.functional.neighbours import usable_k
 from imbtrain.functional.resampled import Resampled, keep_rows
+from imbtrain.functional.search.exact import nearest
+from imbtrain.functional.search.ranking import MeanDistance
 from imbtrain.functional.tables import as_labelled, as_points, rarest_class, rows_where, take
 from imbtrain.quotas import undersampled_counts
 from imbtrain.seeding import resolve_generator

@@ -9,7 +9,8 @@ from imblearn.under_sampling import (
 )
 from sklearn.neighbors import NearestNeighbors
 
-from imbtrain.functional import enn, screen, smote, smote_enn, smote_tomek, suspects, tomek_links
+from imbtrain.functional import enn, smote, smote_enn, smote_tomek, tomek_links
+from imbtrain.functional.search import screen, suspects
 from tests.support import blobs, shared_file
 
 KIND = {"majority": "mode", "all": "all"}

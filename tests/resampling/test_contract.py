@@ -182,6 +182,19 @@ def test_sparse_input_matches_dense_or_is_refused(name):
         torch.testing.assert_close(result._replace(x=result.x.to_dense()), expected)
 
 
+def test_gradients_flow_through_sparse_rows():
+    x, y = blobs((150, 20))
+    run("smote", x.requires_grad_().to_sparse(), y).x.sum().backward()
+    expected = torch.autograd.grad(run("smote", x, y).x.sum(), x)[0]
+    torch.testing.assert_close(x.grad, expected)
+
+
+def test_a_large_result_can_be_saved_and_shared(tmp_path):
+    result = run("smote", *blobs((5000, 20), features=128))
+    torch.save(tuple(result), tmp_path / "rows.pt")
+    assert torch.equal(torch.load(tmp_path / "rows.pt")[0], result.x.share_memory_())
+
+
 @every_resampler
 def test_bad_data_is_refused(name):
     x, y = blobs((50, 10))

@@ -6,7 +6,8 @@ import scipy.sparse
 import torch
 from scipy.spatial.distance import cdist
 
-from imbtrain.functional import knn, screen, tables
+from imbtrain.functional import knn, memory
+from imbtrain.functional.search import exact, screen
 
 
 def assert_exact(query, reference, k, scale=1.0):
@@ -119,10 +120,8 @@ def test_reduced_precision_settings_do_not_change_the_result(device):
 
 
 def test_products_that_round_their_inputs_are_noticed(monkeypatch):
-    exact = screen.estimate
-    monkeypatch.setattr(
-        screen, "estimate", lambda *sides: exact(*(s.half().float() for s in sides))
-    )
+    full = screen.estimate
+    monkeypatch.setattr(screen, "estimate", lambda *sides: full(*(s.half().float() for s in sides)))
     x = np.random.default_rng(0).standard_normal((600, 20)) + 30 * (np.arange(600) % 3)[:, None]
     assert_exact(x.astype(np.float32), None, 5)
 
@@ -130,6 +129,14 @@ def test_products_that_round_their_inputs_are_noticed(monkeypatch):
 def test_without_onednn(monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
     assert_exact(np.random.default_rng(0).standard_normal((600, 20), np.float32), None, 5)
+
+
+def test_a_tree_is_chosen_by_the_dimensions_that_rows_span():
+    generator = torch.Generator().manual_seed(0)
+    cloud = torch.randn(8000, 14, generator=generator)
+    sheet = cloud[:, :2] @ torch.randn(2, 14, generator=generator)
+    assert exact.suits_tree(sheet, sheet, len(sheet))
+    assert not exact.suits_tree(cloud, cloud, len(cloud))
 
 
 def test_trailing_shapes_and_no_queries():
@@ -144,7 +151,7 @@ def test_long_searches_show_progress_on_a_terminal(monkeypatch, capsys):
     monkeypatch.setenv("TERM", "xterm")
     knn(x)
     assert not capsys.readouterr().err
-    monkeypatch.setattr(tables, "_LONG_JOB", 1)
+    monkeypatch.setattr(memory, "_LONG_JOB", 1)
     knn(x)
     assert "Finding neighbours" in capsys.readouterr().err
 

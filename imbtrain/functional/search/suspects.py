@@ -9,10 +9,10 @@ usually holds enough nearer rows.
 import torch
 from torch import Tensor
 
-from imbtrain.functional.minima import LANES, extremes, group_minima
-from imbtrain.functional.neighbours import suits_tree
 from imbtrain.functional.rules import Vote
-from imbtrain.functional.screen import Screen, query_blocks, tiles
+from imbtrain.functional.search.exact import suits_tree
+from imbtrain.functional.search.minima import LANES, extremes, group_minima
+from imbtrain.functional.search.screen import Screen, query_blocks, tiles
 from imbtrain.functional.tables import rows_where, take
 
 # Pairs of rows that take less time to search than one more round of sampling takes.
@@ -24,8 +24,9 @@ def find_suspects(points: Tensor, y: Tensor, classes: list[int], k: int, vote: V
     members = {label: rows_where(y == label) for label in classes}
     # For a small class, nearly all rows are strangers, and searching them is the whole job.
     large = [label for label, rows in members.items() if len(y) > len(rows) > len(y) / 3]
-    few = len(y) ** 2 < _FEW_PAIRS
-    if few or not large or points.is_sparse or suits_tree(points, len(y) - len(members[large[0]])):
+    if not large or points.is_sparse or len(y) ** 2 < _FEW_PAIRS:
+        return torch.cat(list(members.values()))
+    if suits_tree(points, points, len(y) - len(members[large[0]])):
         return torch.cat(list(members.values()))
     screen = Screen(points)
     if not screen.holds_for(screen.rows):

@@ -9,8 +9,8 @@ import math
 import torch
 from torch import Tensor
 
-from imbtrain.functional.screen import Screen, estimate, query_blocks, row_parts, tiles
-from imbtrain.functional.tables import BLOCK, join
+from imbtrain.functional.memory import BLOCK, join
+from imbtrain.functional.search.screen import Screen, estimate, query_blocks, row_parts, tiles
 
 # amin is vectorised only over multiples of this many groups.
 LANES = 32

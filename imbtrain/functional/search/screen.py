@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from imbtrain.functional.tables import TILE, allocate, blocks
+from imbtrain.functional.memory import TILE, allocate, blocks
 
 _FLOAT = torch.finfo(torch.float32)
 # Squared norms below this leave room for every sum in a product.

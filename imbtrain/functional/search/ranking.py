@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from imbtrain.functional.minima import extremes
-from imbtrain.functional.neighbours import exact_distances, in_safe_range, nearest
-from imbtrain.functional.screen import Screen
-from imbtrain.functional.tables import TILE, blocks, take
+from imbtrain.functional.memory import TILE, blocks
+from imbtrain.functional.search.exact import exact_distances, in_safe_range, nearest
+from imbtrain.functional.search.minima import extremes
+from imbtrain.functional.search.screen import Screen
+from imbtrain.functional.tables import take
 
 
 class MeanDistance:

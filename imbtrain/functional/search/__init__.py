@@ -1,0 +1,1 @@
+"""The exact searches behind ``knn`` and the resamplers. They take checked matrices."""
