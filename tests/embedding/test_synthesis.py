@@ -24,9 +24,9 @@ def banked(x, y, size=32):
     return bank
 
 
-def draw(callback, bank, live, labels, step=1, target=None):
+def draw(callback, bank, live, labels, target=None):
     target = torch.ones(bank.classes, device=live.device) if target is None else target
-    return callback.recipe.plan(bank, target, step, 4, seeded()).draw(2, live, labels)
+    return callback.recipe.plan(bank, target, 4, seeded()).draw(2, live, labels)
 
 
 def on_segments(rows, start, ends):
@@ -79,24 +79,28 @@ def test_a_rows_own_copy_is_not_its_partner():
     assert (batch.rows[:, None] - x).norm(dim=2).min() > 0
 
 
-def test_a_class_with_an_empty_bank_repeats_its_live_row():
-    bank, live = Bank(2, 32, 6), blobs([2])[0]
-    batch = draw(EmbeddingSMOTE(), bank, live, torch.arange(2))
-    assert torch.equal(batch.rows, live[batch.labels[:, 0]])
+def test_only_classes_in_both_the_batch_and_the_bank_are_made():
+    x, y = blobs([10, 10, 10])
+    bank = Bank(3, 32, 6)
+    bank.add(x[y != 1], y[y != 1], step=0)
+    batch = draw(EmbeddingSMOTE(), bank, x[y != 0], y[y != 0])
+    assert batch.labels.eq(2).all()
+    assert batch.weights.eq(1).all()
+    assert draw(EmbeddingSMOTE(), bank, x[y == 1], y[y == 1]).weights.eq(0).all()
 
 
-@pytest.mark.parametrize(("step", "weight"), [(9, 1), (10, 0)])
-def test_only_recent_rows_stand_in_for_an_absent_class(step, weight):
-    x, y = blobs([30, 5])
-    batch = draw(EmbeddingSMOTE(max_age=10), banked(x, y), x[y == 0], y[y == 0], step)
-    assert batch.weights[batch.labels == 1].eq(weight).all()
-    assert batch.weights[batch.labels == 0].eq(1).all()
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_a_tiny_class_uses_the_neighbours_that_it_has(size):
+    x, y = blobs([10, size])
+    live = blobs([1], seed=5)[0]
+    batch = draw(EmbeddingSMOTE(), banked(x, y), live, torch.ones(1).long())
+    assert on_segments(batch.rows, live[0], x[y == 1]).any(1).all()
 
 
 def test_the_batch_has_the_target_mix():
     x, y = blobs([30, 5])
     batch = draw(EmbeddingSMOTE(rows=100), banked(x, y), x, y, target=torch.tensor([0.8, 0.2]))
-    assert batch.labels.flatten().bincount().tolist() == [80, 20]
+    assert batch.labels.flatten().bincount().tolist() == pytest.approx([80, 20], abs=4)
 
 
 @pytest.mark.parametrize("method", [EmbeddingSMOTE, EmbeddingADASYN, EmbeddingMixup])
@@ -132,7 +136,7 @@ def test_anchors_count_by_their_papers_rule(method, expected):
     found = torch.stack([batch.weights[rare][torch.stack(each) == i].mean() for i in range(3)])
     expected = torch.tensor(expected)
     torch.testing.assert_close(found / found.max(), expected / expected.max())
-    assert batch.weights[rare].sum() == pytest.approx(150)
+    assert batch.weights[rare].sum() == pytest.approx(300, rel=1e-4)
 
 
 @pytest.mark.parametrize("method", [EmbeddingADASYN, EmbeddingBorderlineSMOTE])

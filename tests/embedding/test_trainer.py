@@ -40,7 +40,7 @@ def test_precisions(make, precision, device):
     module = fit(callback, steps=33, accelerator=device.type, devices=1, **options)
     assert weights(module).isfinite().all()
     assert callback.stats()["offset"].diff().item() == pytest.approx(-2.94, abs=0.15)
-    assert callback._state._scale.item() == pytest.approx(1, abs=0.05)
+    assert callback._state.mix.balance(1)[-1].item() == pytest.approx(1, abs=0.05)
 
 
 def test_a_losss_offset_is_read_under_autocast():

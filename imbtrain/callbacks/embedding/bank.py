@@ -62,14 +62,6 @@ class Bank(nn.Module):
         self.rows[-1] = 0
         self.steps.index_fill_(0, slots, step)
 
-    def draw_recent(
-        self, labels: Tensor, step: int, max_age: int, generator: torch.Generator
-    ) -> tuple[Tensor, Tensor]:
-        """For each label, the slot of a row under ``max_age`` steps old, and whether one exists."""
-        recent = (self.occupied & (self.ages(step) < max_age)).sum(1)[labels]
-        back = (uniform(labels.shape, generator, labels.device) * recent).long()
-        return labels * self.size + (self.written[labels] - 1 - back) % self.size, recent > 0
-
     def sample(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         """Up to ``count`` rows of any class in random order, and their labels; -1 marks padding."""
         occupied = self.occupied.flatten()

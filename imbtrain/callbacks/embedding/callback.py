@@ -100,7 +100,7 @@ class EmbeddingOversampling(Callback):
 
     @property
     def state_key(self) -> str:
-        return self._generate_state_key(head=self.head)
+        return f"{type(self).__name__}({self.head!r})"  # Lightning asks for it at every hook
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit" and trainer.global_step == 0:  # a checkpoint is loaded after this

@@ -14,7 +14,7 @@ from imbtrain.functional.weights import check_range
 class EmbeddingSMOTE(EmbeddingOversampling):
     """SMOTE on the inputs of a model's head, in every training step.
 
-    A synthetic row lies between an anchor and one of its ``k`` nearest banked rows of that class.
+    A synthetic row lies between a row of the batch and one of its ``k`` nearest recent classmates.
 
     Args:
         head: The submodule that turns embeddings into logits. By default, the output ``nn.Linear``.
@@ -25,7 +25,6 @@ class EmbeddingSMOTE(EmbeddingOversampling):
         metric: How neighbours are found.
         clean: Remove synthetic rows that their neighbours outvote, or that are in a Tomek link.
         guard: Remove those with a parent that lies deep among other classes.
-        max_age: For how many batches a banked row may be the anchor of a class that a batch lacks.
         options: Those of :class:`EmbeddingOversampling`.
 
     Reference:
@@ -45,7 +44,6 @@ class EmbeddingSMOTE(EmbeddingOversampling):
         metric: Metric = "euclidean",
         clean: Cleaning | None = None,
         guard: bool = False,
-        max_age: int = 32,
         **options: Any,
     ) -> None:
         check_choice(metric, "metric", get_args(Metric))
@@ -53,7 +51,6 @@ class EmbeddingSMOTE(EmbeddingOversampling):
         recipe = SmoteRecipe(
             check_count(k, "k"),
             check_count(rows, "rows", 2),
-            check_count(max_age, "max_age", 0),
             metric,
             guard,
             clean,

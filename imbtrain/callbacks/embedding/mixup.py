@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from imbtrain.callbacks.embedding.bank import Bank
-from imbtrain.callbacks.embedding.plans import Synthetic, pick
+from imbtrain.callbacks.embedding.plans import Synthetic, class_sizes, pick, spread_draws
 from imbtrain.functional import rules
 
 
@@ -16,7 +17,7 @@ class MixupRecipe:
     spread: float
 
     def plan(
-        self, bank: Bank, target: Tensor, step: int, steps: int, generator: torch.Generator
+        self, bank: Bank, target: Tensor, steps: int, generator: torch.Generator
     ) -> "MixupPlan":
         return MixupPlan(self, target, steps, generator)
 
@@ -28,25 +29,27 @@ class MixupPlan:
         self, recipe: MixupRecipe, target: Tensor, steps: int, generator: torch.Generator
     ) -> None:
         self.spread, self.classes = recipe.spread, len(target)
-        draws = 1 - rules.uniform((steps, 4, recipe.rows), generator, target.device)
-        gaps = draws[:, 3]
-        self.draws = list(zip(draws[:, :3], torch.stack([1 - gaps, gaps], 2), gaps, strict=True))
-        self.none = torch.zeros_like(gaps[0], dtype=torch.bool)
+        shape, device = (steps, recipe.rows), target.device
+        draws = 1 - rules.uniform((steps, 3, recipe.rows), generator, device)
+        gaps = draws[:, 0]
+        shares = torch.stack([1 - gaps, gaps], 2)
+        leading = spread_draws(shape, generator, device)
+        self.draws = list(zip(leading, draws[:, 1:].flatten(1), gaps, shares, strict=True))
+        self.none = torch.zeros(recipe.rows, dtype=torch.bool, device=device)
+        self.real = F.pad(torch.ones_like(target), (0, 1))
 
     def draw(self, index: int, live: Tensor, labels: Tensor) -> Synthetic:
-        picks, shares, gaps = self.draws[index]
-        real = (labels < self.classes).float()
-        sizes = real.new_zeros(self.classes + 1).index_add_(0, labels, real).clamp_(min=1)
+        leading, following, gaps, shares = self.draws[index]
+        sizes = class_sizes(labels, self.classes).clamp_(min=1)
         # Halfway between the batch's mix and an even one, so a lone rare row is not every anchor.
-        odds = torch.stack([real * sizes.rsqrt().index_select(0, labels), real, real])
-        chosen, totals = pick(odds, picks)
-        live = live.float()
-        anchors, partners, donors = live.index_select(0, chosen.view(-1)).chunk(3)
-        classes = labels[chosen]
+        anchors, possible = pick((self.real * sizes.rsqrt()).index_select(0, labels), leading)
+        others, _ = pick(self.real.index_select(0, labels), following)
+        chosen, live = torch.cat([anchors, others]), live.float()
+        anchors, partners, donors = live.index_select(0, chosen).chunk(3)
+        classes = labels.index_select(0, chosen).clamp_(max=self.classes - 1).view(3, -1)
         rows = rules.blend(anchors, partners, gaps)
         if self.spread:
             sums = live.new_zeros(len(sizes), live.shape[1]).index_add_(0, labels, live)
             means = (sums / sizes.unsqueeze(1)).index_select(0, classes[2])
             rows = rows.add(donors - means, alpha=self.spread)
-        weights = shares * totals[1].bool()
-        return Synthetic(rows, classes[:2].T.clamp(max=self.classes - 1), weights, self.none)
+        return Synthetic(rows, classes[:2].T, shares * possible, self.none)

@@ -29,7 +29,15 @@ class Neighbourhood:
         self.vacant = torch.zeros_like(self.own[..., 0]).masked_fill_(~bank.occupied, torch.inf)
         if rivals:
             sample, self.rival_labels = bank.sample(rivals, generator)
-            self.rivals = self._keys(sample)
+            # Centring keeps small distances from drowning in large norms.
+            self.centre = self._keys(sample).mean(0)
+            self.rivals = self._keys(sample) - self.centre
+            # A row for each class: the rivals' squared norms, and the classes of all it compares.
+            classes = torch.arange(bank.classes, device=sample.device).unsqueeze(1)
+            usable = (self.rival_labels != classes) & (self.rival_labels >= 0)
+            self.rival_norms = self.rivals.square().sum(1).where(usable, torch.inf)
+            candidates = classes.expand_as(self.vacant), self.rival_labels.expand_as(usable)
+            self.candidates = torch.cat(candidates, 1)
 
     def to_own_class(self, rows: Tensor, labels: Tensor) -> Tensor:
         """Distances to the slots of each row's class, ``(S, size)``."""
@@ -52,10 +60,10 @@ class Neighbourhood:
         own = self.to_own_class(rows, labels)
         return rules.outvoted(labels, self._nearest_labels(rows, labels, own, ENN_VOTERS, False))
 
-    def in_tomek_link(self, rows: Tensor, labels: Tensor, made: Tensor) -> Tensor:
-        """Links among the rows that were ``made``, and between those and the rivals."""
-        joined = torch.cat([self._keys(rows), self.rivals])
-        classes = torch.cat([labels.where(made, -1), self.rival_labels])
+    def in_tomek_link(self, rows: Tensor, labels: Tensor) -> Tensor:
+        """Links among the rows, and between them and the rivals."""
+        joined = torch.cat([self._keys(rows) - self.centre, self.rivals])
+        classes = torch.cat([labels, self.rival_labels])
         distances = torch.cdist(joined, joined).where(classes >= 0, torch.inf)
         distance, nearest = distances.fill_diagonal_(torch.inf).min(1)
         linked = rules.in_tomek_link(classes, nearest)[: len(rows)]
@@ -70,12 +78,13 @@ class Neighbourhood:
         self, rows: Tensor, labels: Tensor, own: Tensor, count: int, balanced: bool
     ) -> Tensor:
         """The classes of each row's ``count`` nearest; -1 where it has fewer."""
-        labels = labels.unsqueeze(1)
-        usable = (self.rival_labels != labels) & (self.rival_labels >= 0)
+        keys = self._keys(rows) - self.centre
+        others = self.rival_norms.index_select(0, labels)
         if balanced:
-            usable &= usable.cumsum(1) <= self.fill[labels]
-        others = torch.cdist(self._keys(rows), self.rivals).where(usable, torch.inf)
-        distances = torch.cat([own, others], 1)
-        classes = torch.cat([labels.expand_as(own), self.rival_labels.expand_as(others)], 1)
-        distances, nearest = distances.topk(min(count, classes.shape[1]), largest=False)
-        return classes.gather(1, nearest).masked_fill_(distances >= COPY, -1)
+            others.masked_fill_(others.isfinite().cumsum(1) > self.fill[labels, None], torch.inf)
+        # In place, which also keeps autocast from lowering the precision.
+        others.addmm_(keys, self.rivals.T, alpha=-2).add_(keys.square_().sum(1, keepdim=True))
+        squares = torch.cat([own.square(), others], 1)
+        squares, nearest = squares.topk(min(count, squares.shape[1]), largest=False, sorted=False)
+        found = self.candidates.index_select(0, labels).gather(1, nearest)
+        return found.masked_fill_(squares == torch.inf, -1)

@@ -89,9 +89,10 @@ class Oversampler(nn.Module):
     def replan(self) -> None:
         """Work out the offset and the target mix anew from the saved state."""
         self._plan: Plan | None = None
-        self.target, self.offset, self._log_prior, self._scale = self.mix.balance(self.ratio)
+        self.target, self.offset, self._log_prior, scale = self.mix.balance(self.ratio)
         if not self.loss_is_read and self.planned_at < OFFSET_WAIT:
             self.offset = torch.zeros_like(self.offset)
+        self._factor = scale / -self.recipe.rows
         self._no_mass = torch.full_like(self.target, 1e-20)
 
     def offset_for(self, rows: Tensor) -> Tensor:
@@ -108,9 +109,7 @@ class Oversampler(nn.Module):
 
     def draw(self, rows: Tensor, labels: Tensor) -> Synthetic:
         if self._plan is None:
-            self._plan = self.recipe.plan(
-                self.bank, self.target, self.planned_at, PERIOD, self.generator()
-            )
+            self._plan = self.recipe.plan(self.bank, self.target, PERIOD, self.generator())
         return self._plan.draw(self.step - self.planned_at, rows, labels)
 
     def loss(
@@ -120,7 +119,7 @@ class Oversampler(nn.Module):
         # The batch's own mix is offset as the real one is, which masks a class that has no rows.
         mass = self._no_mass.index_add(0, batch.labels.flatten(), batch.weights.flatten())
         logits = as_logits(logits) + mass.log_().sub_(self._log_prior)
-        factors = batch.weights * (self._scale / -len(logits))
+        factors = batch.weights * self._factor
         if row_loss is None:
             return (logits.log_softmax(1).gather(1, batch.labels) * factors).sum()
         losses = torch.stack([row_loss(logits, labels) for labels in batch.labels.T], -1)

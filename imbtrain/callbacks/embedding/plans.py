@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from imbtrain.callbacks.embedding.bank import Bank
+from imbtrain.functional.rules import uniform
 
 
 class Synthetic(NamedTuple):
@@ -33,17 +34,30 @@ class Plan(Protocol):
 
 
 class Recipe(Protocol):
-    def plan(
-        self, bank: Bank, target: Tensor, step: int, steps: int, generator: torch.Generator
-    ) -> Plan:
+    @property
+    def rows(self) -> int:
+        """The size of a synthetic batch."""
+
+    def plan(self, bank: Bank, target: Tensor, steps: int, generator: torch.Generator) -> Plan:
         """Make the random draws for ``steps`` steps at once. The bank stays as it is meanwhile."""
 
 
-def pick(weights: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
-    """Indices along the last axis in proportion to ``weights``, and the weights' totals.
+def class_sizes(labels: Tensor, classes: int) -> Tensor:
+    """Rows in each class and, last, those to pass over. Unlike ``bincount``, it does not wait."""
+    ones = torch.ones_like(labels, dtype=torch.float32)
+    return ones.new_zeros(classes + 1).index_add_(0, labels, ones)
 
-    ``draws`` are uniform in (0, 1]. Where every weight is 0, the index is 0.
-    """
-    edges = weights.cumsum(-1, dtype=torch.float32)
-    totals = edges[..., -1:]
-    return torch.searchsorted(edges, totals * draws), totals
+
+def spread_draws(
+    shape: tuple[int, int], generator: torch.Generator, device: torch.device
+) -> Tensor:
+    """For each step, one draw from each of ``shape[1]`` equal parts of (0, 1]."""
+    ends = torch.arange(1, shape[1] + 1, device=device)
+    return (ends - uniform(shape, generator, device)) / shape[1]
+
+
+def pick(odds: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """An index by ``odds`` for each of ``draws`` in (0, 1], and whether any odds are over 0."""
+    edges = odds.cumsum(0)
+    total = edges[-1]
+    return torch.searchsorted(edges, total * draws), total.bool()

@@ -47,7 +47,7 @@ def plot_embeddings(
     real, labels = bank.rings[slots], slots.nonzero()[:, 0]
     if len(real) < 2:
         raise ValueError(f"The bank holds too few rows of classes {shown.tolist()} to draw.")
-    batch = state.recipe.plan(bank, wanted, state.step, 1, state.generator()).draw(0, real, labels)
+    batch = state.recipe.plan(bank, wanted, 1, state.generator()).draw(0, real, labels)
     kept = batch.weights.any(1)
 
     centre = real.mean(0)

@@ -8,10 +8,11 @@ be copied, pickled and validated as if no callback were there. ``torch.compile``
 import inspect
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 
 
 class Shadow:
@@ -125,44 +126,45 @@ class HeadTap:
                 "of logits. Pass head= with a submodule that does, such as the last nn.Linear."
             )
         count = self.labels.numel()
-        self._row_shape = self._shape_of_a_row(inputs[0], logits)
+        shapes = inputs[0].shape, logits.shape, self.labels.shape
+        self._row_shape = _shape_of_a_row(self.name, *shapes)
         self.rows = _reshaped(inputs[0], (count, inputs[0].numel() // count))
         outputs = logits.numel() // count
         offset = self.offset_for(self.rows, max(outputs, 2))
-        offset = offset if outputs > 1 else offset.diff()[0]
+        offset = offset if outputs > 1 else offset[1] - offset[0]
         # Autocast computes losses in float32; the gradient is only legible if it stays so.
         if not torch.is_autocast_enabled(logits.device.type):
             offset = offset.to(logits.dtype)
-        logits = logits.to(torch.promote_types(logits.dtype, offset.dtype)) + offset
+        elif logits.dtype != torch.float64:
+            logits = logits.float()
+        logits = logits + offset
         # A copy, since the step may go on to change its logits in place.
         self._logits = _reshaped(logits.detach(), (count, outputs)).clone()
         if logits.requires_grad:
             logits.register_hook(lambda grad: self._grads.update(logits=grad))
         return logits
 
-    def _shape_of_a_row(self, rows: Tensor, logits: Tensor) -> tuple[int, ...]:
-        """The head's input shape after the batch axis, for one label."""
-        count, wanted = self.labels.numel(), _squeezed(self.labels.shape)
-        for axes in range(1, rows.ndim):
-            leading = _squeezed(rows.shape[:axes])
-            if (
-                math.prod(leading) == count
-                and wanted in (leading, (count,))
-                and leading in (_squeezed(logits.shape), _squeezed(logits.shape[:-1]))
-            ):
-                return (1,) * (axes - 1) + rows.shape[axes:]
-        raise ValueError(
-            f"The head {self.name!r} turns {tuple(rows.shape)} into {tuple(logits.shape)}, but the "
-            f"labels have shape {tuple(self.labels.shape)}. It needs one class index for each row "
-            "of logits, with classes on the last axis. Pass head= or labels= so that they match."
-        )
+
+@lru_cache(maxsize=64)
+def _shape_of_a_row(name: str, rows: Size, logits: Size, labels: Size) -> tuple[int, ...]:
+    """The shape of the head's input for one label, without the batch axis."""
+    for axes in range(1, len(rows)):
+        leading = _squeezed(rows[:axes])
+        fits_labels = _squeezed(labels) in (leading, (math.prod(leading),))
+        if fits_labels and leading in (_squeezed(logits), _squeezed(logits[:-1])):
+            return (1,) * (axes - 1) + rows[axes:]
+    raise ValueError(
+        f"The head {name!r} turns {tuple(rows)} into {tuple(logits)}, but the labels have shape "
+        f"{tuple(labels)}. It needs one class index for each row of logits, with classes on the "
+        "last axis. Pass head= or labels= so that they match."
+    )
 
 
 def _is_float_tensor(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
-def _squeezed(shape: torch.Size) -> tuple[int, ...]:
+def _squeezed(shape: Size) -> tuple[int, ...]:
     return tuple(size for size in shape if size != 1)
 
 
