@@ -24,6 +24,7 @@ from benchmarks.losses import mlp
 from benchmarks.timing import fastest_times, print_header, print_row
 from imbtrain.decision import BestThreshold, Budget, RecallFloor
 from imbtrain.functional import metrics
+from imbtrain.losses import CosineHead
 from imbtrain.metrics import bootstrap
 
 MISS_COSTS = (2, 5, 10, 20, 50, 100)
@@ -49,7 +50,8 @@ def sklearn_calibrator(method, logits, y):
 
 
 def trained(x, y, loss):
-    network = mlp(x.shape[1], 64, 32, int(y.max()) + 1)
+    head = CosineHead if isinstance(loss, it.LDAMLoss) else nn.Linear
+    network = mlp(x.shape[1], 64, 32, int(y.max()) + 1, head=head)
     optimizer = torch.optim.Adam(network.parameters(), 2e-3, fused=True)
     for rows in torch.randint(len(y), (np.clip(15 * len(y) // 128, 150, 600), 128)):
         optimizer.zero_grad()
@@ -72,9 +74,15 @@ def calibration_results(name, seed):
     torch.manual_seed(seed)
     splits = [map(torch.tensor, split) for split in load_splits(name, seed)]
     (x, y), (x_val, y_val), (x_test, y_test) = splits
-    for loss in (nn.CrossEntropyLoss(), it.ClassBalancedLoss(y.bincount(), beta=1), it.FocalLoss()):
+    counts = y.bincount()
+    for loss in (
+        nn.CrossEntropyLoss(),
+        it.ClassBalancedLoss(counts, beta=1),
+        it.FocalLoss(),
+        it.LDAMLoss(counts),
+    ):
         network = trained(x, y, loss)
-        val, test, classes = network(x_val), network(x_test), len(y.bincount())
+        val, test, classes = network(x_val), network(x_test), len(counts)
         probs = {"Calibrator": it.Calibrator(classes).fit(val, y_val)(test)}
         if classes == 2:
             probs["segments=8"] = it.Calibrator(2, segments=8).fit(val, y_val)(test)
@@ -83,7 +91,7 @@ def calibration_results(name, seed):
             probs[method] = torch.tensor(peer.predict_proba(test.double().numpy()))
         for method, p in probs.items():
             log_loss = nn.functional.nll_loss(p.clamp_min(1e-7).log(), y_test).item()
-            yield name, method, relative_cost(p, y_test), log_loss
+            yield name, type(loss).__name__, method, relative_cost(p, y_test), log_loss
 
 
 def calibration(seeds=5):
@@ -94,11 +102,13 @@ def calibration(seeds=5):
             for seed in range(seeds)
             for row in calibration_results(name, seed)
         ]
-        results = pd.DataFrame(rows, columns=["set", "method", "cost", "log loss"])
-        table = results.pivot_table("cost", "set", "method", sort=False)
-        table.loc["mean cost"] = table.mean()
-        table.loc["mean log loss"] = results.groupby("method")["log loss"].mean()
-        print_header("Set", *table.columns)
+        results = pd.DataFrame(rows, columns=["set", "loss", "method", "cost", "log loss"])
+        table = pd.concat(
+            results.pivot_table("cost", by, "method", sort=False) for by in ("set", "loss")
+        )
+        for figure in ("cost", "log loss"):
+            table.loc[f"Mean {figure}"] = results.groupby("method")[figure].mean()
+        print_header("Set, or loss", *table.columns)
         for name, values in table.iterrows():
             print_row(name, *(f"{value:.3f}" for value in values))
 
@@ -173,7 +183,7 @@ def speed():
             "budget": partial(Budget(costs, limit=100), probs, groups=days),
             "threshold": partial(BestThreshold().fit, probs, y),
         }
-        print_row(f"{rows:,}", *(round(1e3 * t) for t in fastest_times(calls, 0.3).values()))
+        print_row(f"{rows:,}", *(round(1e3 * t) for t in fastest_times(calls, 1.5, 5).values()))
 
 
 def metric_speed():

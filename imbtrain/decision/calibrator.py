@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from imbtrain.checks import TensorLike, as_labels, as_logits, as_tensor, check_count, check_finite
 from imbtrain.functional.calibration import fit_calibration
 from imbtrain.functional.monotone import BentLine, bend, fit_bent_line
-from imbtrain.functional.weights import as_amounts, as_shares, as_weights
+from imbtrain.functional.weights import as_amounts, as_shares, as_weights, widened
 
 
 class Calibrator(nn.Module):
@@ -20,7 +20,7 @@ class Calibrator(nn.Module):
     Args:
         num_classes: The number of classes (2 for a single logit) or, if multilabel, of labels.
         segments: Above 1, the log odds first pass through a rising line of this many straight
-            pieces, which mends what one temperature cannot; 8 does well. It needs two classes,
+            pieces, which mends what one temperature cannot; try 8. It needs two classes,
             or ``multilabel``.
         multilabel: Calibrate each column as a binary problem of its own. Probabilities are then
             ``(N, L)``, and a prior is each label's positive rate.
@@ -155,7 +155,7 @@ class Calibrator(nn.Module):
                 f"logits has shape {tuple(given.shape)} but this Calibrator has "
                 f"num_classes={self.num_classes}. Pass one column for each."
             )
-        return scores.to(torch.promote_types(scores.dtype, torch.float32))
+        return widened(scores)
 
     def _as_prior(self, prior: TensorLike) -> Tensor:
         read = _as_rates if self.multilabel else as_shares

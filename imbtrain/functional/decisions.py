@@ -1,5 +1,7 @@
 """Choose actions by their expected cost."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -76,16 +78,17 @@ def cheapest_within_budget(
         limit: How many rows may get it.
         groups: Each row's group, ``(N,)``; by default all rows form one.
     """
-    others = expected.clone()
-    others[..., action] = torch.inf
-    fallback_cost, fallback = others.min(-1)
-    wanted = expected.argmin(-1) == action
-    gain = (fallback_cost - expected[..., action]).where(wanted, -1)
-    order = gain.argsort(dim=0, descending=True, stable=True)
-    place = torch.ones_like(order).cumsum(0) - 1
-    if groups is not None:
-        ids, regroup = groups[order].sort(dim=0, stable=True)
-        order, sizes = order.gather(0, regroup), groups.bincount()
-        place -= (sizes.cumsum(0) - sizes)[ids]
-    affordable = torch.zeros_like(wanted).scatter(0, order, place < limit)
-    return fallback.masked_fill(wanted & affordable, action)
+    labels = math.prod(expected.shape[1:-1])
+    options = expected.flatten(0, -2)
+    actions = options.argmin(1)
+    wanting = (actions == action).nonzero()[:, 0]
+    options = options[wanting]
+    scarce = torch.arange(options.shape[1], device=options.device) == action
+    fallback_cost, fallback = options.masked_fill(scarce, torch.inf).min(1)
+    order = (fallback_cost - options[:, action]).argsort(descending=True, stable=True)
+    queues = wanting % labels + (0 if groups is None else labels * groups[wanting // labels])
+    queues, regroup = queues[order].sort(stable=True)
+    order = order[regroup]
+    place = torch.ones_like(queues).cumsum(0) - torch.searchsorted(queues, queues)
+    actions[wanting[order]] = fallback[order].masked_fill(place <= limit, action)
+    return actions.view(expected.shape[:-1])

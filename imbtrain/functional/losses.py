@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-_CACHED = 1 << 18  # logits that a CPU works through at once
+_CACHED = 1 << 19  # logits that a CPU works through at once
 
 
 def softmax_focal(logits: Tensor, target: Tensor, gamma: float) -> Tensor:
@@ -62,7 +61,9 @@ def softmax_expected_cost(logits: Tensor, target: Tensor, saved: Tensor, blend: 
         return _ExpectedCost.apply(logits, saved, target, best, blend)
     rows = torch.arange(len(target), device=target.device)
     if target.ndim == 2:
-        own, best = (target[:, None] @ saved)[:, 0], (target * saved.amax(-1)).sum(1)
+        with torch.autocast(target.device.type, enabled=False):  # costs overflow half precision
+            own = (target[:, None] @ saved)[:, 0]
+        best = (target * saved.amax(-1)).sum(1)
     else:
         own = saved.expand(len(target), -1, -1)[rows, target]
         best = own.amax(1)
@@ -96,8 +97,12 @@ class _ExpectedCost(torch.autograd.Function):
         return (best - torch.cat(expected)).lerp(-torch.cat(log_score), blend)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            raise ValueError(
+                "create_graph=True needs a second derivative, which ExpectedCostLoss lacks for "
+                "several logits. Use a single logit, or CostWeightedCrossEntropy."
+            )
         return ctx.saved_tensors[0] * -upstream[:, None], None, None, None, None
 
 

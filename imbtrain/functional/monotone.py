@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.linalg import cholesky, solve_triangular
+from numpy.typing import NDArray
 from scipy.optimize import lsq_linear
+from scipy.special import expit
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -16,6 +17,7 @@ from imbtrain.functional.calibration import MAX_STEPS, fit_calibration, mislabel
 # leave the line nearly straight, and many bend it freely.
 _STIFFNESS = 3.0
 _LEAST_SLOPE = 1e-3  # so that the rows' order survives
+_BINS_AN_E_FOLD = 128
 
 
 class BentLine(NamedTuple):
@@ -43,60 +45,71 @@ def fit_bent_line(
     logits: Tensor, labels: Tensor, weights: Tensor, prior: Tensor | None, segments: int
 ) -> BentLine:
     """Fit single logits ``(N,)``; the other arguments are those of ``fit_calibration``."""
-    totals = labels.bincount(weights, 2)
-    slopes, knots = weights.new_ones(segments), weights.new_zeros(segments - 1)
-    bends = segments > 1 and bool(totals.all())
-    straight = logits
-    if bends:
-        # Both classes count alike in placing knots, so that they fall where the classes meet.
-        ordered, order = logits.sort()
-        passed = (weights / totals[labels])[order].cumsum(0) / 2
-        levels = torch.linspace(0, 1, segments + 1).to(passed).clamp(0.01, 0.99)
-        edges = ordered[torch.searchsorted(passed, levels)].to(weights)
-        # One wild logit on the wrong side would flatten the line that the bends start from.
-        knots, straight = edges[1:-1], logits.clamp(edges[0].item(), edges[-1].item())
-    scale, biases, shares = fit_calibration(as_logits(straight), labels, weights, prior)
-    bias = biases[1] - biases[0]
-    if bends and shares.min() > 0:
-        counts = labels[weights > 0].bincount().to(weights)
-        weights = weights * (shares / totals)[labels] * counts.min() / shares.min()
-        target = labels.to(weights).lerp(shares[1], mislabelled_share(counts))
-        stretches = scale * _stretches(logits.to(weights), knots)
-        slopes, bias = _fit_slopes(stretches, target, weights, bias)
-    return BentLine(scale, bias, shares[1], knots, slopes)
+    counts = labels.bincount((weights > 0).to(weights), 2)
+    if segments == 1 or not counts.all() or (prior is not None and not prior.all()):
+        scale, biases, shares = fit_calibration(as_logits(logits), labels, weights, prior)
+        knots, slopes = weights.new_zeros(segments - 1), weights.new_ones(segments)
+        return BentLine(scale, biases[1] - biases[0], shares[1], knots, slopes)
+
+    logits, labels, weights = _pooled(logits.to(weights), labels, weights)
+    totals = labels.bincount(weights)
+    # Both classes count alike in placing knots, so that they fall where the classes meet.
+    passed = (weights / totals[labels]).cumsum(0) / 2
+    levels = torch.linspace(0, 1, segments + 1).to(passed).clamp(0.01, 0.99)
+    edges = logits[torch.searchsorted(passed, levels)].sort().values
+    # One wild logit on the wrong side would flatten the line that the bends start from.
+    tame = as_logits(logits.clamp(edges[0], edges[-1]))
+    scale, biases, shares = fit_calibration(tame, labels, weights, prior)
+    problem = (
+        scale * _stretches(logits, edges[1:-1]),
+        labels.to(weights).lerp(shares[1], mislabelled_share(counts)),
+        weights * (shares / totals)[labels] * counts.min() / shares.min(),
+        biases.diff(),
+    )
+    fitted = weights.new_tensor(_fit_slopes(*(part.cpu().numpy() for part in problem)))
+    return BentLine(scale, fitted[-1], shares[1], edges[1:-1], fitted[:-1])
 
 
-def _fit_slopes(
-    stretches: Tensor, target: Tensor, weights: Tensor, bias: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Logistic regression by Newton steps, each bounded so that every slope stays positive."""
+def _pooled(logits: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A few thousand rows, in rising order, each the mean of a narrow bin of one class.
+
+    Bins widen with the distance from the positives, so that no wild logit coarsens the rest.
+    """
+    offsets = logits - logits[labels == 1].median()
+    distance = offsets.abs()
+    unit = distance.mean().clamp_min(1e-30) / 16
+    bins = distance.div_(unit).log1p_().mul_(_BINS_AN_E_FOLD).copysign_(offsets).long()
+    bins = bins.sub_(bins.min()).mul_(2).add_(labels)
+    totals, sums = bins.bincount(weights), bins.bincount(weights * logits)
+    (used,) = totals.nonzero(as_tuple=True)
+    return sums[used] / totals[used], used % 2, totals[used]
+
+
+def _fit_slopes(stretches: NDArray, target: NDArray, weights: NDArray, bias: NDArray) -> NDArray:
+    """The slopes, then the bias: Newton steps on the log loss that keep every slope positive."""
     segments = stretches.shape[1]
-    centre = stretches.median(0).values
-    design = F.pad(stretches - centre, (0, 1), value=1)
-    changes = torch.eye(segments + 1)[:-1].diff(dim=0).to(design)
+    centre = stretches[len(stretches) // 2]
+    design = np.c_[stretches - centre, np.ones_like(target)]
+    changes = np.diff(np.eye(segments, segments + 1), axis=0)
     penalty = _STIFFNESS * changes.T @ changes
     lowest = np.append(np.full(segments, _LEAST_SLOPE), -np.inf)
 
-    def loss(point: Tensor) -> Tensor:
-        misfit = F.binary_cross_entropy_with_logits(
-            design @ point, target, weights, reduction="sum"
-        )
-        return misfit + point @ penalty @ point / 2
+    def loss(point: NDArray) -> float:
+        odds = design @ point
+        return weights @ (np.logaddexp(0, odds) - target * odds) + point @ penalty @ point / 2
 
-    point = torch.cat([torch.ones_like(centre), (bias + centre.sum())[None]])
+    point = np.append(np.ones(segments), bias + centre.sum())
     for _ in range(MAX_STEPS):
-        probs = (design @ point).sigmoid()
+        probs = expit(design @ point)
         gradient = (weights * (probs - target)) @ design + penalty @ point
         hessian = (design.T * (weights * probs * (1 - probs))) @ design + penalty
-        hessian.diagonal().mul_(1 + 1e-9).add_(1e-9)
-        root = cholesky(hessian.cpu().numpy())
-        goal = solve_triangular(root, -gradient.cpu().numpy(), trans="T")
-        bounds = (lowest - point.cpu().numpy(), np.inf)
-        step = point.new_tensor(lsq_linear(root, goal, bounds, method="bvls").x)
-        before = loss(point)
-        while loss(point + step) > before * (1 + 1e-12):
+        root = np.linalg.cholesky(hessian + np.diag(1e-9 * (1 + hessian.diagonal())))
+        goal = np.linalg.solve(root, -gradient)
+        step = lsq_linear(root.T, goal, (lowest - point, np.inf), method="bvls").x
+        tolerated = loss(point) * (1 + 1e-12) + 1e-12
+        while loss(point + step) > tolerated:
             step /= 4
         point += step
-        if -gradient @ step < 1e-9:
+        if -gradient @ step < 1e-7:
             break
-    return point[:-1], point[-1] - point[:-1] @ centre
+    return np.append(point[:-1], point[-1] - point[:-1] @ centre)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from imbtrain.checks import TensorLike, as_labels, as_probabilities, as_tensor, check_finite
-from imbtrain.functional.weights import as_weights
+from imbtrain.functional.weights import as_weights, widened
 
 
 def as_scores(probs: TensorLike, independent: bool = False) -> Tensor:
@@ -21,7 +21,7 @@ def as_scores(probs: TensorLike, independent: bool = False) -> Tensor:
         check_finite(scores, "probs")
         if scores.shape[1] > 1 and not independent:
             as_probabilities(scores)
-    return scores.to(torch.promote_types(scores.dtype, torch.float32))
+    return scores
 
 
 def positive_scores(probs: TensorLike) -> Tensor:
@@ -32,7 +32,7 @@ def positive_scores(probs: TensorLike) -> Tensor:
             f"probs has {scores.shape[1]} classes, but a threshold parts two. For one class "
             "against the rest, pass probs[:, c] and labels == c."
         )
-    return scores[:, -1]
+    return widened(scores[:, -1])
 
 
 def read_scored_rows(probs: TensorLike, labels: TensorLike) -> tuple[Tensor, Tensor]:
@@ -59,7 +59,7 @@ def one_against_rest(
     There is one for class 1 of two, else one for each class or label.
     """
     scores, target = read_scored_rows(probs, labels)
-    row_weights = as_weights(weights, scores)
+    scores, row_weights = widened(scores), as_weights(weights, scores)
     if target.ndim == 1 and scores.shape[1] <= 2:
         yield 1, scores[:, -1], target == 1, row_weights
         return

@@ -8,6 +8,11 @@ from imbtrain.checks import TensorLike, as_tensor
 from imbtrain.costs import widest_float
 
 
+def widened(values: Tensor) -> Tensor:
+    """``values`` in float32, or float64 if they are already."""
+    return values if values.dtype == torch.float64 else values.float()
+
+
 def as_amounts(values: TensorLike, name: str) -> Tensor:
     """Finite values of 0 or more, in the widest float type."""
     amounts = as_tensor(values, name).detach()
@@ -42,7 +47,7 @@ def as_groups(groups: TensorLike, rows: int) -> Tensor:
         raise ValueError(f"groups has shape {values.shape} for {rows} rows. Pass one a row.")
     if (values != values).any():
         raise ValueError(f"groups[{(values != values).argmax()}] is missing. Give each row one.")
-    return torch.from_numpy(np.unique(values, return_inverse=True)[1])
+    return torch.from_numpy(np.unique(values).searchsorted(values))
 
 
 def as_shares(shares: TensorLike, name: str, num_classes: int | None = None) -> Tensor:

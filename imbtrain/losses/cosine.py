@@ -1,10 +1,9 @@
 """The head that LDAM is meant for."""
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from imbtrain.functional.weights import check_range
+from imbtrain.functional.weights import check_range, widened
 
 
 class CosineHead(nn.Linear):
@@ -14,6 +13,7 @@ class CosineHead(nn.Linear):
     the embeddings.
 
     Example:
+        >>> import torch
         >>> bool(CosineHead(8, 3)(1e6 * torch.ones(4, 8)).abs().max() <= 30)
         True
     """
@@ -31,5 +31,4 @@ class CosineHead(nn.Linear):
 
 def _unit(vectors: Tensor) -> Tensor:
     # In half precision the default floor on the length is 0, and a ReLU can give a zero vector.
-    wide = vectors.to(torch.promote_types(vectors.dtype, torch.float32))
-    return F.normalize(wide, dim=-1, eps=1e-3).to(vectors.dtype)
+    return F.normalize(widened(vectors), dim=-1, eps=1e-3).to(vectors.dtype)

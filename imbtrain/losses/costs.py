@@ -45,6 +45,7 @@ class CostLoss(Loss):
         self.unit = unit
         self._stored: tuple[Tensor, Constant] | None = None
         self._latest: Tensor | None = None
+        self._declared: Tensor | None = None
         if costs is not None:
             self._latest = table = shared_cost_table(costs, type(self).__name__, self.multilabel)
             self.unit = unit or _least_regret(table)
@@ -74,8 +75,8 @@ class CostLoss(Loss):
             classes=batch.classes,
         )
         values = prepared.like(batch.logits)
-        if costs is not None:
-            self._latest = table
+        if table is not self._latest:
+            self._latest, self._declared = table, None
         if table.ndim == 4:
             self.calibratable = False
             values = batch.spread_rows(values, by_label=table.shape[1] > 1)
@@ -93,11 +94,13 @@ class CostLoss(Loss):
         return None
 
     def _declared_weights(self) -> list[Tensor]:
-        declared, table = super()._declared_weights(), self._latest
-        if table is not None and table.shape[-2] == table.shape[-1]:
+        table = self._latest
+        if table is None or table.shape[-2] != table.shape[-1]:
+            return super()._declared_weights()
+        if self._declared is None:  # kept, since callbacks ask at every step
             weights = mean_regrets(table).squeeze(-2)
-            declared.append(weights.mean(0) if table.ndim == 4 else weights)
-        return declared
+            self._declared = weights.mean(0) if table.ndim == 4 else weights
+        return [*super()._declared_weights(), self._declared]
 
 
 class CostWeightedCrossEntropy(CostLoss):

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from imbtrain.functional.weights import widened
+
 
 class Batch(NamedTuple):
     """Logits and targets in one of two forms.
@@ -92,8 +94,7 @@ def read_batch(
             f"logits is a {type(logits).__name__} and target a {type(target).__name__}. "
             "Pass two tensors."
         )
-    if logits.dtype not in (torch.float32, torch.float64):
-        logits = logits.float()
+    logits = widened(logits)
     unbatched = logits.ndim == 1 and target.ndim == 0 and len(logits) > 1
     if multilabel or (logits.shape[1:2] in ((), (1,)) and not unbatched):
         if target.shape != logits.shape and (

@@ -1,5 +1,7 @@
 """The base of every imbtrain metric."""
 
+import copy
+import hashlib
 from typing import Any
 
 import torch
@@ -9,6 +11,8 @@ from torch import Tensor
 from torchmetrics.utilities import dim_zero_cat
 
 from imbtrain.checks import TensorLike
+from imbtrain.costs import CostMatrix, check_costs, check_shared_costs
+from imbtrain.functional.cost_tables import missing_costs
 from imbtrain.functional.scores import read_scored_rows
 from imbtrain.functional.weights import as_weights
 
@@ -21,12 +25,31 @@ class Metric(torchmetrics.Metric):
 
     def __init__(self, *states: str, **kwargs: Any) -> None:
         super().__init__(**{"dist_sync_fn": _gather} | kwargs)
+        self._states = states
         for name in states:
             self.add_state(name, [], dist_reduce_fx="cat")
 
     def _copy_state_dict(self) -> dict[str, Any]:
         # forward() would clone every stored batch at every call, though none is ever changed.
-        return {name: list(getattr(self, name)) for name in self._defaults}
+        return {name: copy.copy(state) for name, state in self.metric_state.items()}
+
+
+class HasCosts(Metric):
+    """A metric with costs to use where a batch brings none."""
+
+    def __init__(self, costs: CostMatrix | None, *states: str, **kwargs: Any) -> None:
+        super().__init__(*states, **kwargs)
+        self.costs = None if costs is None else check_shared_costs(costs, type(self).__name__)
+        # A MetricCollection merges metrics whose states agree after one batch. Those of
+        # different costs do agree if that batch has no positives, so this keeps them apart.
+        digest = hashlib.sha256(b"" if costs is None else costs.by_action.cpu().numpy().tobytes())
+        self.add_state("costs_digest", torch.tensor(list(digest.digest())), dist_reduce_fx="max")
+
+    def _costs(self, given: CostMatrix | None) -> CostMatrix:
+        costs = self.costs if given is None else given
+        if costs is None:
+            raise missing_costs(self)
+        return check_costs(costs)
 
 
 class TotalsMetric(Metric):
@@ -92,7 +115,7 @@ class RowsMetric(Metric):
     def _rows(self) -> dict[str, Any]:
         if not len(self.probs):
             raise ValueError(f"{type(self).__name__} has no rows yet. Call update first.")
-        return {name: dim_zero_cat(state) for name, state in self.metric_state.items()}
+        return {name: dim_zero_cat(getattr(self, name)) for name in self._states}
 
 
 def _gather(state: Tensor, group: Any = None) -> list[Tensor]:

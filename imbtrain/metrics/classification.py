@@ -5,13 +5,13 @@ from typing import Any
 from torch import Tensor
 
 from imbtrain.checks import TensorLike, as_labels, as_probabilities, check_count
-from imbtrain.costs import CostMatrix, check_shared_costs
+from imbtrain.costs import CostMatrix
 from imbtrain.functional import metrics
 from imbtrain.functional.cost_tables import cost_table
 from imbtrain.functional.decisions import expected_costs
 from imbtrain.functional.weights import check_range
 from imbtrain.metrics import plots
-from imbtrain.metrics.base import RowsMetric, TotalsMetric
+from imbtrain.metrics.base import HasCosts, RowsMetric, TotalsMetric
 
 
 class GMean(TotalsMetric):
@@ -70,7 +70,7 @@ class RecallAtFPR(RowsMetric):
         return plots.plot_roc(**self._rows(), fpr=self.fpr, ax=ax)
 
 
-class RareEventMetrics(RowsMetric):
+class RareEventMetrics(HasCosts, RowsMetric):
     """The figures of :func:`imbtrain.functional.metrics.summary`, from one copy of the rows.
 
     ``plot()`` draws precision-recall, ROC and reliability side by side; ``ax`` is three axes.
@@ -86,8 +86,7 @@ class RareEventMetrics(RowsMetric):
     """
 
     def __init__(self, costs: CostMatrix | None = None, **kwargs: Any) -> None:
-        super().__init__("actions", **kwargs)
-        self.costs = None if costs is None else check_shared_costs(costs, type(self).__name__)
+        super().__init__(costs, "actions", **kwargs)
         if costs is not None and costs.num_actions != costs.num_classes:
             raise ValueError(
                 f"costs has {costs.num_actions} actions for {costs.num_classes} classes, but "

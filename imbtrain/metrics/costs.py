@@ -5,28 +5,15 @@ from typing import Any
 from torch import Tensor
 
 from imbtrain.checks import TensorLike
-from imbtrain.costs import CostMatrix, check_costs, check_shared_costs
-from imbtrain.functional.cost_tables import missing_costs
+from imbtrain.costs import CostMatrix
 from imbtrain.functional.curves import cost_curve
 from imbtrain.functional.metrics import cost_totals, mean_cost_of, savings_of
 from imbtrain.functional.scores import positive_scores
-from imbtrain.metrics.base import Metric, RowsMetric, TotalsMetric
+from imbtrain.metrics.base import HasCosts, RowsMetric, TotalsMetric
 from imbtrain.metrics.plots import plot_cost_curve
 
 
-class _HasCosts(Metric):
-    def __init__(self, costs: CostMatrix | None, *states: str, **kwargs: Any) -> None:
-        super().__init__(*states, **kwargs)
-        self.costs = None if costs is None else check_shared_costs(costs, type(self).__name__)
-
-    def _costs(self, given: CostMatrix | None) -> CostMatrix:
-        costs = self.costs if given is None else given
-        if costs is None:
-            raise missing_costs(self)
-        return check_costs(costs)
-
-
-class _CostMetric(_HasCosts, TotalsMetric):
+class _CostMetric(HasCosts, TotalsMetric):
     def __init__(self, costs: CostMatrix | None = None, **kwargs: Any) -> None:
         super().__init__(costs, **kwargs)
 
@@ -77,7 +64,7 @@ class Savings(_CostMetric):
         return savings_of(totals)
 
 
-class CostCurve(_HasCosts, RowsMetric):
+class CostCurve(HasCosts, RowsMetric):
     """The mean cost at every threshold, for two classes: ``(thresholds, costs)``.
 
     Args:

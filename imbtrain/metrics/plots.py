@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
@@ -212,7 +212,7 @@ def _axes(ax: Axes | None, xlabel: str, ylabel: str, **settings: Any) -> Axes:
     return ax
 
 
-def _finish(ax: Axes, place: str = "best") -> tuple[Any, Axes]:
+def _finish(ax: Axes, place: Literal["best", "upper right"] = "best") -> tuple[Any, Axes]:
     if ax.get_legend_handles_labels()[0]:
         ax.legend(loc=place, fontsize="small")
     return ax.figure, ax

@@ -71,6 +71,7 @@ def test_a_budget_takes_dates_and_breaks_ties_by_order():
     days = np.array(["2024-05-02", "2024-05-01"] * 3, dtype="datetime64[D]")
     rule = Budget(it.CostMatrix.binary(fp=1, fn=9), limit=2)
     assert rule([0.5] * 6, groups=days).tolist() == [1, 1, 1, 1, 0, 0]
+    assert not rule([0.01] * 6).any()
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -145,6 +145,15 @@ def test_huge_logits_stay_finite(name, dtype, single, device):
         assert gradient[4].abs().sum() > 0  # a confident error still teaches
 
 
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_autocast_changes_nothing(name, smoothing):
+    z, y = torch.randn(8, 3).bfloat16(), torch.randint(3, (8,))
+    loss = build(name, 3, label_smoothing=smoothing)
+    with torch.autocast("cpu"):
+        mixed = value_and_gradient(loss, z, y)
+    assert_close(mixed, value_and_gradient(loss, z, y))
+
+
 @pytest.mark.parametrize("shape", [(6,), (6, 3)])
 def test_gradients_match_finite_differences(name, shape):
     z = torch.randn(shape, dtype=torch.float64, requires_grad=True)

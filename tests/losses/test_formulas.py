@@ -162,6 +162,12 @@ def test_expected_cost_says_whether_its_logits_are_classes():
         assert not it.ExpectedCostLoss(it.CostMatrix(actions, rows="predicted")).scores_classes
 
 
+def test_a_missing_second_derivative_is_not_taken_for_zero(batch):
+    z, y = batch[0].requires_grad_(), batch[1]
+    with pytest.raises(ValueError, match="second derivative"):
+        torch.autograd.grad(it.ExpectedCostLoss(COSTS)(z, y), z, create_graph=True)
+
+
 def test_an_empty_class_counts_as_the_rarest(batch):
     for kind in (it.ClassBalancedLoss, it.LogitAdjustedLoss, it.LDAMLoss):
         assert_close(kind([50, 5, 0])(*batch), kind([50, 5, 5])(*batch))

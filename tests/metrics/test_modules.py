@@ -117,6 +117,24 @@ def test_logging_from_a_trainer():
     assert logged["Savings"] == pytest.approx(functions.savings(probs.argmax(1), y, SHARED))
 
 
+def test_a_collection_keeps_different_costs_apart():
+    both = MetricCollection(
+        {str(fn): it.MeanCost(it.CostMatrix.binary(fp=1, fn=fn)) for fn in (4, 8)}
+    )
+    both.update([0], [0])
+    both.update([0], [1])
+    assert both.compute() == {"4": 2, "8": 4}
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_half_precision_probabilities(classes):
+    probs, y = torch.randn(200, classes).bfloat16().softmax(1), torch.arange(200) % classes
+    metric, expected = metrics.RareEventMetrics(), functions.roc_auc(probs, y)
+    assert metric(probs, y)["roc_auc"] == expected
+    assert 0 <= metrics.RecallAtFPR(0.5)(probs, y) <= 1
+    assert all(ax.lines for ax in metric.plot()[1])
+
+
 def test_stored_per_example_costs_are_refused():
     for kind in (it.MeanCost, it.Savings, metrics.CostCurve, metrics.RareEventMetrics):
         with pytest.raises(ValueError, match="shuffle"):
