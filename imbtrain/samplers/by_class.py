@@ -28,6 +28,8 @@ class ClassSampler(EpochSampler):
         rank: int | None,
         replacement: bool = False,
     ) -> None:
+        if not quotas.any():
+            raise ValueError("counts leaves no rows to draw. Ask for at least one.")
         super().__init__(strata.num_rows, int(quotas.sum()), seed, num_replicas, rank)
         self.strata = strata
         self.quotas = quotas

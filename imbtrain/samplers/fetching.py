@@ -29,9 +29,7 @@ def batch_fetcher(dataset: Any) -> Fetch | None:
         dense = all(isinstance(t, Tensor) and t.layout == torch.strided for t in dataset.tensors)
         return partial(_from_tensors, dataset.tensors) if dense else None
     if _reads_like(dataset, Subset) and (inner := batch_fetcher(dataset.dataset)):
-        indices = np.asarray(dataset.indices, np.int64)
-        indices = np.where(indices < 0, indices + len(dataset.dataset), indices)
-        return partial(_from_subset, inner, indices)
+        return partial(_from_subset, inner, _as_rows(dataset.indices, len(dataset.dataset)))
     if _reads_like(dataset, Interpolated) and (inner := batch_fetcher(dataset.dataset)):
         return partial(_with_blends, inner, dataset)
     if _reads_like(dataset, Weighted) and (inner := batch_fetcher(dataset.dataset)):
@@ -45,6 +43,11 @@ def _reads_like(dataset: Any, kind: Any) -> bool:
         getattr(type(dataset), method, None) is getattr(kind, method, None)
         for method in ("__getitem__", "__getitems__")
     )
+
+
+def _as_rows(indices: Any, num_rows: int) -> np.ndarray:
+    rows = np.asarray(indices, np.int64)
+    return np.where(rows < 0, rows + num_rows, rows)
 
 
 def _from_own_method(dataset: Any, entries: np.ndarray) -> Any:
@@ -86,6 +89,7 @@ class EntryBatches:
     """What ``batches`` yields, as arrays, and where it can without a Python object for each row."""
 
     batches: BatchSampler
+    num_rows: int
 
     def __iter__(self) -> Iterator[np.ndarray]:
         sampler, size = self.batches.sampler, self.batches.batch_size
@@ -94,9 +98,9 @@ class EntryBatches:
         elif type(sampler) is SequentialSampler:
             entries = np.arange(len(sampler))
         elif isinstance(sampler, np.ndarray):
-            entries = sampler
+            entries = _as_rows(sampler, self.num_rows)
         else:
-            yield from map(np.array, self.batches)
+            yield from (_as_rows(batch, self.num_rows) for batch in self.batches)
             return
         stop = len(entries) - size + 1 if self.batches.drop_last else len(entries)
         for start in range(0, stop, size):

@@ -65,7 +65,7 @@ class DataLoader(data.DataLoader[Any]):
         # Sending a batch back from a worker takes longer than gathering it from tensors.
         in_memory = not any(hasattr(layer, "fetch_batch") for layer in layers(self.dataset))
         options = {} if in_memory else {name: getattr(self, name) for name in _WORKER_OPTIONS}
-        self._fetch, entries = fetch, EntryBatches(self.batch_sampler)
+        self._fetch, entries = fetch, EntryBatches(self.batch_sampler, len(self.dataset))
         if not options.get("num_workers") and not self.pin_memory:
             return entries
         return data.DataLoader(

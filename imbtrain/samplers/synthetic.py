@@ -36,16 +36,15 @@ class SMOTESampler(AdaptiveSampler):
     Args:
         features: What neighbours are judged by, ``(N, ...)``: the inputs, or their embeddings.
         k: A partner is one of a row's ``k`` nearest in its class.
-        guard: Whether rows that look mislabelled are kept from breeding. The default is that of
-            the function of the same name.
+        guard: Whether rows that look mislabelled are kept from breeding. By default only
+            for ADASYN, which would favour them.
         undersampler: Chooses the real rows, by this sampler's seed and epoch. ``ratio``,
             ``counts`` and ``percent`` then apply to its mix. By default every row is used.
 
     The other arguments are those of :class:`OverSampler`.
     """
 
-    # Whether the method favours rows by the other classes around them.
-    _seeks_borders: ClassVar[bool] = False
+    _guards_by_default: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -71,14 +70,15 @@ class SMOTESampler(AdaptiveSampler):
         quotas = strata.quotas(oversampled_counts, ratio, counts, percent, undersampler.quotas)
         super().__init__(strata, quotas, seed, num_replicas, rank)
         self.k = check_count(k, "k")
-        self.guard = self._seeks_borders if guard is None else guard
+        self.guard = self._guards_by_default if guard is None else guard
         self.undersampler = undersampler
         self._new = quotas - undersampler.quotas
-        self._needed_groups = (self._new > 0) | (self.guard or self._seeks_borders)
+        self._needed_groups = (self._new > 0) | (self.guard or self._weigh() is not None)
         self.needed_rows = strata.members(self._needed_groups)
         self.update(features)
 
     def _weigh(self) -> Weigh | None:
+        """How to favour rows by the other classes around them; None to treat all alike."""
         return None
 
     def learn(self, values: Tensor) -> None:
@@ -125,7 +125,7 @@ class SMOTESampler(AdaptiveSampler):
 class ADASYNSampler(SMOTESampler):
     """:class:`SMOTESampler`, with more blends from rows that have other classes around them."""
 
-    _seeks_borders = True
+    _guards_by_default = True
 
     def _weigh(self) -> Weigh:
         return partial(weigh_by_others, k=self.k)
@@ -133,8 +133,6 @@ class ADASYNSampler(SMOTESampler):
 
 class BorderlineSMOTESampler(SMOTESampler):
     """:class:`SMOTESampler`, from rows with five to nine of other classes in their ten nearest."""
-
-    _seeks_borders = True
 
     def _weigh(self) -> Weigh:
         return partial(weigh_by_others, k=10, rule=rules.borderline_weights)

@@ -1,0 +1,92 @@
+from itertools import islice
+
+import pytest
+import torch
+from torch.utils import data
+
+import imbtrain as it
+from tests.samplers.cases import BUILDERS, ROWS, RowByRow, X, Y, dataset_for
+from tests.support import PlainModule, quiet_trainer
+
+
+class Doubled(data.TensorDataset):
+    def __getitem__(self, row):
+        return 2 * X[row], Y[row]
+
+
+class OwnBatches(RowByRow):
+    def __getitem__(self, row):
+        raise AssertionError("read row by row")
+
+    def fetch_batch(self, rows):
+        return [X[rows], Y[rows]]
+
+
+@pytest.mark.parametrize(
+    ("dataset", "options"),
+    [
+        (ROWS, {}),
+        (ROWS, {"batch_size": None}),
+        (ROWS, {"collate_fn": len}),
+        (ROWS, {"sampler": [5, 1, -1, 5]}),
+        (ROWS, {"batch_size": 1, "batch_sampler": [[1, 2], [3]]}),
+        (data.Subset(data.Subset(ROWS, range(50, 0, -1)), [3, -2, 9]), {}),
+        (Doubled(X, Y), {}),
+    ],
+)
+def test_batches_are_those_of_torch(dataset, options):
+    options = {"batch_size": 50} | options
+    ours, theirs = (list(kind(dataset, **options)) for kind in (it.DataLoader, data.DataLoader))
+    torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_datasets_own_batch_method_serves_under_blends_and_weights(workers):
+    ours, plain = (
+        list(it.DataLoader(dataset_for(sampler, rows), 32, sampler=sampler, num_workers=workers))
+        for rows in (OwnBatches(), ROWS)
+        for sampler in [BUILDERS["hard+smote"](seed=0)]
+    )
+    torch.testing.assert_close(ours, plain)
+
+
+def test_shuffling_gives_every_row_in_a_new_order():
+    loader = it.DataLoader(data.TensorDataset(torch.arange(50)), 50, shuffle=True)
+    first, second = (next(iter(loader))[0].tolist() for _ in range(2))
+    assert first != second
+    assert sorted(first) == sorted(second) == list(range(50))
+
+
+LOADERS = {
+    "tensors": lambda seed: it.DataLoader(ROWS, 16, sampler=BUILDERS["under"](seed=seed)),
+    "workers": lambda seed: it.DataLoader(
+        RowByRow(), 16, sampler=BUILDERS["under"](seed=seed), num_workers=2, persistent_workers=True
+    ),
+    "batch sampler": lambda seed: it.DataLoader(
+        ROWS, batch_sampler=data.BatchSampler(BUILDERS["under"](seed=seed), 16, False)
+    ),
+    "shuffle": lambda seed: it.DataLoader(ROWS, 64, True, generator=torch.manual_seed(seed)),
+    "in order": lambda seed: it.DataLoader(ROWS, 64),
+    "stream": lambda seed: it.DataLoader(it.BalancedStream(list(ROWS), seed=0), 8),
+    "stream, workers": lambda seed: it.DataLoader(
+        it.BalancedStream(list(ROWS), seed=0), 8, num_workers=1
+    ),
+}
+
+
+@pytest.mark.parametrize("taken", [3, None])
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_plain_loop_resumes_at_the_next_batch(name, taken):
+    loader, resumed = LOADERS[name](0), LOADERS[name](1)
+    list(loader)
+    running = iter(loader)
+    list(islice(running, taken))
+    resumed.load_state_dict(loader.state_dict())
+    torch.testing.assert_close(list(resumed), list(running) or list(loader))
+    torch.testing.assert_close(list(resumed), list(loader))
+
+
+def test_lightning_can_rebuild_the_loader_to_predict():
+    model = PlainModule()
+    model.predict_step = lambda batch: batch[0]
+    assert torch.cat(quiet_trainer().predict(model, it.DataLoader(ROWS, 100))).equal(X)

@@ -1,0 +1,148 @@
+"""Refreshing and resuming inside a real Trainer."""
+
+import pytest
+import pytorch_lightning
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint, RichProgressBar, TQDMProgressBar
+from torch.utils import data
+
+import imbtrain as it
+from tests.samplers.cases import BUILDERS, ROWS, Recorder, RowByRow, X, Y, dataset_for
+from tests.support import PlainModule, quiet_trainer
+
+
+def fit(name, *, saver=None, resume=None, workers=0, validate=True, kind=it.DataLoader, **options):
+    sampler, model = BUILDERS[name](seed=0), Recorder()
+    dataset = dataset_for(sampler, RowByRow() if workers else ROWS)
+    callbacks = [saver] if saver else []
+    if name != "under":
+        callbacks.append(it.RefreshSampler(2))
+    quiet_trainer(callbacks=callbacks, enable_checkpointing=bool(saver), **options).fit(
+        model,
+        kind(dataset, -(-len(sampler) // 3), sampler=sampler, num_workers=workers),
+        it.DataLoader(ROWS, 400) if validate else None,
+        ckpt_path=resume,
+    )
+    return model
+
+
+def assert_resumes(folder, name, when, pattern="*", **options):
+    saver = ModelCheckpoint(folder, "{step}", save_top_k=-1, **when)
+    unbroken = fit(name, saver=saver, **options)
+    paths = sorted(folder.glob(pattern))
+    assert paths
+    for path in paths:
+        assert fit(name, resume=path, **options).weights().equal(unbroken.weights()), path.name
+
+
+WHEN = {
+    "each step": {"every_n_train_steps": 1},
+    "epoch end": {"save_on_train_epoch_end": True},
+    "validation end": {"save_on_train_epoch_end": False},
+}
+
+
+@pytest.mark.parametrize("end", [{"max_epochs": 4}, {"max_steps": 11}], ids=str)
+@pytest.mark.parametrize(
+    ("when", "validate"),
+    [*((when, True) for when in WHEN), ("each step", False), ("epoch end", False)],
+)
+def test_every_checkpoint_resumes_to_the_same_weights(tmp_path, when, end, validate):
+    assert_resumes(tmp_path, "hard", WHEN[when], "step=[3-9].*", validate=validate, **end)
+
+
+@pytest.mark.parametrize("name", ["under", "hard", "cluster+smote"])
+def test_resuming_with_workers(tmp_path, name):
+    assert_resumes(tmp_path, name, WHEN["each step"], "step=[67].*", workers=2, max_epochs=3)
+
+
+def test_resuming_epochs_that_are_cut_short(tmp_path):
+    options = {"max_epochs": 4, "limit_train_batches": 2}
+    assert_resumes(tmp_path, "under", WHEN["each step"], "step=[3-6].*", **options)
+
+
+def test_torchs_loader_resumes_between_epochs(tmp_path):
+    assert_resumes(tmp_path, "hard", WHEN["epoch end"], max_epochs=4, kind=data.DataLoader)
+
+
+@pytest.mark.parametrize("validate", [False, True])
+@pytest.mark.parametrize("stop", [4, 6])
+def test_a_run_that_reached_max_steps_can_be_extended(tmp_path, stop, validate):
+    fit("hard", saver=ModelCheckpoint(tmp_path, "end"), max_steps=stop, validate=validate)
+    extended = fit("hard", resume=tmp_path / "end.ckpt", max_steps=14, validate=validate)
+    assert extended.weights().equal(fit("hard", max_steps=14, validate=validate).weights())
+
+
+def frozen_fit(sampler, model, epochs=3, callbacks=(), rows=ROWS, **options):
+    model.lr = 0.0
+    trainer = quiet_trainer(
+        max_epochs=epochs, callbacks=[it.RefreshSampler(), *callbacks], **options
+    )
+    trainer.fit(model, data.DataLoader(dataset_for(sampler, rows), 64, sampler=sampler))
+
+
+def test_refreshed_scores_are_the_probability_of_the_wrong_classes():
+    sampler, twin = (it.HardNegativeSampler(Y, 0.5, seed=0) for _ in range(2))
+    frozen_fit(sampler, model := Recorder())
+    twin.update(1 - model(X).softmax(1)[range(len(Y)), Y])
+    torch.testing.assert_close(sampler.state_dict()["learnt"], twin.state_dict()["learnt"])
+    assert sampler.before_draw is None
+    assert model.training
+
+
+def test_a_single_logit_scores_negatives_by_its_sigmoid():
+    y = (Y == 1).long()
+    sampler, model = it.HardNegativeSampler(y), PlainModule(outputs=1)
+    frozen_fit(sampler, model, rows=data.TensorDataset(X, y))
+    scores = sampler.state_dict()["learnt"][0]["scores"]
+    torch.testing.assert_close(scores, model(X[y == 0]).sigmoid()[:, 0].detach())
+
+
+@pytest.mark.parametrize("kind", [it.SMOTESampler, it.ADASYNSampler, it.ClusterSampler])
+def test_refreshed_embeddings_are_those_of_embed(kind):
+    sampler = kind(X, Y, 0.5, seed=0)
+    frozen_fit(sampler, model := Recorder(), epochs=2)
+    twin = kind(*it.embed(model, data.DataLoader(ROWS, 256)).tensors, 0.5, seed=0)
+    twin.set_epoch(sampler.epoch)
+    assert list(sampler) == list(twin)
+
+
+def test_smote_reads_only_the_rare_rows():
+    model, read = Recorder(), []
+    model.head.register_forward_hook(
+        lambda m, x, out: None if m.training else read.append(len(out))
+    )
+    frozen_fit(BUILDERS["smote"](), model, epochs=2)
+    assert sum(read) == 23 + 60
+
+
+@pytest.mark.parametrize("bar", [RichProgressBar, TQDMProgressBar])
+def test_refreshing_works_under_either_progress_bar(bar):
+    sampler = it.HardNegativeSampler(Y)
+    frozen_fit(sampler, Recorder(), callbacks=[bar()], enable_progress_bar=True)
+    assert sampler.state_dict()["learnt"][0]
+
+
+def test_a_rebuilt_loader_keeps_what_was_learnt():
+    class Rebuilding(Recorder):
+        def train_dataloader(self):
+            sampler = it.HardNegativeSampler(Y, seed=0)
+            return it.DataLoader(sampler.wrap(ROWS), 32, sampler=sampler)
+
+    once, often = Rebuilding(), Rebuilding()
+    for model, period in ((once, 0), (often, 1)):
+        quiet_trainer(
+            max_epochs=4, callbacks=[it.RefreshSampler(2)], reload_dataloaders_every_n_epochs=period
+        ).fit(model)
+    assert often.weights().equal(once.weights())
+
+
+def test_the_callback_suits_both_lightning_packages():
+    assert isinstance(it.RefreshSampler(), pytorch_lightning.Callback)
+
+
+def test_a_wrong_sampler_or_dataset_is_refused():
+    with pytest.raises(ValueError, match="found 0 samplers"):
+        frozen_fit(BUILDERS["under"](), Recorder())
+    with pytest.raises(ValueError, match="built on 383 rows"):
+        frozen_fit(BUILDERS["cluster"](), Recorder(), rows=ROWS + ROWS)
