@@ -89,7 +89,7 @@ def compare(tables, methods, budget):
             if method in GROWERS and np.bincount(y).min() <= 5:
                 cells.append("peer refuses")
                 continue
-            ours, *peers = fastest_times(rivals(method, x, y), budget).values()
+            ours, *peers = fastest_times(rivals(method, x, y), budget, 4, burst=10).values()
             ratios[method].append(min(peers) / ours)
             cells.append(f"{min(peers) / ours:.1f}x ({1000 * ours:.1f} ms)")
         print_row(name, *cells)

@@ -135,8 +135,8 @@ def test_a_tree_is_chosen_by_the_dimensions_that_rows_span():
     generator = torch.Generator().manual_seed(0)
     cloud = torch.randn(8000, 14, generator=generator)
     sheet = cloud[:, :2] @ torch.randn(2, 14, generator=generator)
-    assert exact.suits_tree(sheet, sheet, len(sheet))
-    assert not exact.suits_tree(cloud, cloud, len(cloud))
+    assert exact.suits_tree(sheet, sheet, rival=5)
+    assert not exact.suits_tree(cloud, cloud, rival=5)
 
 
 def test_trailing_shapes_and_no_queries():

@@ -36,7 +36,7 @@ def nearest(query: Tensor, reference: Tensor, k: int) -> tuple[Tensor, Tensor]:
         distances, indices = exact_distances(query, reference).topk(k, largest=False)
     elif pairs <= 2**16:
         distances, indices = search_float64(query, reference, k)
-    elif suits_tree(query, reference, len(reference)):
+    elif suits_tree(query, reference, rival=2.5 + 3e-4 * len(reference)):
         distances, indices = _search_tree(query, reference, k)
     else:
         distances, indices = search_float32(query, reference, k)
@@ -44,7 +44,10 @@ def nearest(query: Tensor, reference: Tensor, k: int) -> tuple[Tensor, Tensor]:
         if len(crowded):
             narrow = query.is_cpu and features <= _TREE_FEATURES
             search = _search_tree if narrow else search_float64
-            distances[crowded], indices[crowded] = search(take(query, crowded), reference, k)
+            # Crowds are often copies of one row, which need only one search.
+            distinct, copy_of = take(query, crowded).unique(dim=0, return_inverse=True)
+            found = search(distinct, reference, k)
+            distances[crowded], indices[crowded] = found[0][copy_of], found[1][copy_of]
     return distances / scale, indices
 
 
@@ -68,24 +71,28 @@ def exact_distances(query: Tensor, reference: Tensor) -> Tensor:
     return torch.cdist(query.double(), reference.double(), compute_mode=mode)
 
 
-def suits_tree(query: Tensor, reference: Tensor, columns: int) -> bool:
-    """Whether a k-d tree should beat a product with ``columns`` estimates for each query."""
+def suits_tree(query: Tensor, reference: Tensor, rival: float) -> bool:
+    """Whether a k-d tree should beat a search that takes about ``rival`` microseconds a query.
+
+    A model decides and not a clock, so that ties fall the same way on every run.
+    """
     if not query.is_cpu or query.shape[1] > _TREE_FEATURES:
         return False
-    # Rough costs of a query in microseconds. A tree's grows with the dimensions that rows span.
-    product = 1.5 + 2.5e-4 * columns - 0.2 * len(reference) / len(query)
-    if _tree_cost(torch.tensor(query.shape[1])) < product:
+    after_building = rival - 0.2 * len(reference) / len(query)
+    if _tree_cost(torch.tensor(query.shape[1])) < after_building:
         return True
-    if product * len(query) < 20_000 or len(reference) < 1000:
+    if after_building * len(query) < 30_000 or len(reference) < 1000:
         return False
+    # Rows often span fewer dimensions than they have features, which is worth a look on a long job.
     # In n dimensions, four times the neighbours lie within 4 ** (1 / n) times the distance.
     radii = search_float64(query[:: len(query) // 24 + 1], reference, 32)[0]
     spanned = (math.log(4) / (radii[:, 31] / radii[:, 7]).log()).nan_to_num(0)
-    return bool(_tree_cost((spanned + 1).clamp(max=query.shape[1])).mean() < product)
+    return bool(_tree_cost((spanned + 1).clamp(max=query.shape[1])).mean() < after_building)
 
 
 def _tree_cost(dimensions: Tensor) -> Tensor:
-    return 0.2 * 1.55**dimensions
+    """Rough microseconds a query, for rows that span so many ``dimensions``."""
+    return 0.15 * 1.55**dimensions
 
 
 def _search_tree(query: Tensor, reference: Tensor, k: int) -> tuple[Tensor, Tensor]:

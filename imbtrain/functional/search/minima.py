@@ -14,7 +14,7 @@ from imbtrain.functional.search.screen import Screen, estimate, query_blocks, ro
 
 # amin is vectorised only over multiples of this many groups.
 LANES = 32
-_FAN = 8
+_FAN = 16
 
 
 def group_minima(tile: Tensor, groups: int) -> Tensor:

@@ -26,7 +26,7 @@ def find_suspects(points: Tensor, y: Tensor, classes: list[int], k: int, vote: V
     large = [label for label, rows in members.items() if len(y) > len(rows) > len(y) / 3]
     if not large or points.is_sparse or len(y) ** 2 < _FEW_PAIRS:
         return torch.cat(list(members.values()))
-    if suits_tree(points, points, len(y) - len(members[large[0]])):
+    if suits_tree(points, points, rival=0.4 + 2e-4 * (len(y) - len(members[large[0]]))):
         return torch.cat(list(members.values()))
     screen = Screen(points)
     if not screen.holds_for(screen.rows):
@@ -37,9 +37,9 @@ def find_suspects(points: Tensor, y: Tensor, classes: list[int], k: int, vote: V
     if sum(map(len, queries)) == len(y):
         threats = _nearest_across(*queries)
     else:
-        strangers = (take(screen.rows, rows_where(y != label)) for label in large)
         threats = [
-            extremes(*sides, k + 1 - needed) for sides in zip(queries, strangers, strict=True)
+            extremes(own, take(screen.rows, rows_where(y != label)), k + 1 - needed)
+            for label, own in zip(large, queries, strict=True)
         ]
     for label, own, threat in zip(large, queries, threats, strict=True):
         limit = screen.surely_nearer(threat[:, -1:], screen.slack(own))
