@@ -24,7 +24,6 @@ from benchmarks.losses import mlp
 from benchmarks.timing import fastest_times, print_header, print_row
 from imbtrain.decision import BestThreshold, Budget, RecallFloor
 from imbtrain.functional import metrics
-from imbtrain.losses import CosineHead
 from imbtrain.metrics import bootstrap
 
 MISS_COSTS = (2, 5, 10, 20, 50, 100)
@@ -50,8 +49,7 @@ def sklearn_calibrator(method, logits, y):
 
 
 def trained(x, y, loss):
-    head = CosineHead if isinstance(loss, it.LDAMLoss) else nn.Linear
-    network = mlp(x.shape[1], 64, 32, int(y.max()) + 1, head=head)
+    network = mlp(x.shape[1], 64, 32, int(y.max()) + 1)
     optimizer = torch.optim.Adam(network.parameters(), 2e-3, fused=True)
     for rows in torch.randint(len(y), (np.clip(15 * len(y) // 128, 150, 600), 128)):
         optimizer.zero_grad()
@@ -75,12 +73,7 @@ def calibration_results(name, seed):
     splits = [map(torch.tensor, split) for split in load_splits(name, seed)]
     (x, y), (x_val, y_val), (x_test, y_test) = splits
     counts = y.bincount()
-    for loss in (
-        nn.CrossEntropyLoss(),
-        it.ClassBalancedLoss(counts, beta=1),
-        it.FocalLoss(),
-        it.LDAMLoss(counts),
-    ):
+    for loss in (nn.CrossEntropyLoss(), it.ClassBalancedLoss(counts, beta=1), it.FocalLoss()):
         network = trained(x, y, loss)
         val, test, classes = network(x_val), network(x_test), len(counts)
         probs = {"Calibrator": it.Calibrator(classes).fit(val, y_val)(test)}
@@ -91,7 +84,7 @@ def calibration_results(name, seed):
             probs[method] = torch.tensor(peer.predict_proba(test.double().numpy()))
         for method, p in probs.items():
             log_loss = nn.functional.nll_loss(p.clamp_min(1e-7).log(), y_test).item()
-            yield name, type(loss).__name__, method, relative_cost(p, y_test), log_loss
+            yield name, method, relative_cost(p, y_test), log_loss
 
 
 def calibration(seeds=5):
@@ -102,13 +95,11 @@ def calibration(seeds=5):
             for seed in range(seeds)
             for row in calibration_results(name, seed)
         ]
-        results = pd.DataFrame(rows, columns=["set", "loss", "method", "cost", "log loss"])
-        table = pd.concat(
-            results.pivot_table("cost", by, "method", sort=False) for by in ("set", "loss")
-        )
+        results = pd.DataFrame(rows, columns=["set", "method", "cost", "log loss"])
+        table = results.pivot_table("cost", "set", "method", sort=False)
         for figure in ("cost", "log loss"):
             table.loc[f"Mean {figure}"] = results.groupby("method")[figure].mean()
-        print_header("Set, or loss", *table.columns)
+        print_header("Set", *table.columns)
         for name, values in table.iterrows():
             print_row(name, *(f"{value:.3f}" for value in values))
 
@@ -213,18 +204,12 @@ def metric_speed():
 
 def coverage(trials=300):
     truth = metrics.average_precision(*rare_scores(5_000_000, 0.02)).item()
-    print_header("Positives, about", "95% intervals that held the true average precision")
-    for rows in (1000, 5000):
-        intervals = [
-            bootstrap(
-                metrics.average_precision,
-                *rare_scores(rows, 0.02),
-                resamples=300,
-                generator=torch.default_generator,
-            )
-            for _ in range(trials)
-        ]
-        print_row(rows // 50, float(np.mean([low <= truth <= high for _, low, high in intervals])))
+    interval = partial(
+        bootstrap, metrics.average_precision, resamples=300, generator=torch.default_generator
+    )
+    intervals = [interval(*rare_scores(1000, 0.02)) for _ in range(trials)]
+    held = np.mean([low <= truth <= high for _, low, high in intervals])
+    print(f"With about 20 positives, {held:.1%} of 95% intervals held the true average precision.")
 
 
 if __name__ == "__main__":
