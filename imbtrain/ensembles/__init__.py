@@ -1,7 +1,19 @@
-"""Ensembles of any network, and the default model for tables."""
+"""Ensembles of any network, the default model for tables, and the decomposition of errors."""
 
-from imbtrain.ensembles.bagging import Bagging
-from imbtrain.ensembles.base import Ensemble
+from imbtrain.ensembles.bagging import Bagging, Stacking
+from imbtrain.ensembles.base import Ensemble, HeldOut
+from imbtrain.ensembles.boosting import AdaOUBoost, RUSBoost
+from imbtrain.ensembles.decomposition import ErrorDecomposition, decompose_error
 from imbtrain.ensembles.table import TableModel
 
-__all__ = ["Bagging", "Ensemble", "TableModel"]
+__all__ = [
+    "AdaOUBoost",
+    "Bagging",
+    "Ensemble",
+    "ErrorDecomposition",
+    "HeldOut",
+    "RUSBoost",
+    "Stacking",
+    "TableModel",
+    "decompose_error",
+]

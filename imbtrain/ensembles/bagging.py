@@ -1,21 +1,39 @@
-"""Bagging: each member on its own undersample, or its own SMOTE draw."""
+"""Bagging, and stacking of several kinds of bag."""
 
-from typing import Literal
+from collections.abc import Sequence
+from itertools import product
+from typing import get_args
 
 import torch
 from torch import Tensor
 
-from imbtrain.ensembles.base import Committee, Ensemble
-from imbtrain.ensembles.batches import Feed
-from imbtrain.ensembles.fitting import Fitting
+from imbtrain.checks import check_choice, check_count
+from imbtrain.ensembles.base import Ensemble
+from imbtrain.ensembles.blend import Blend
+from imbtrain.ensembles.fitting import Fitting, Resample
 from imbtrain.ensembles.pack import Network, build_pack
 from imbtrain.ensembles.training import Recipe
-from imbtrain.samplers import UnderSampler
+from imbtrain.quotas import checked_ratio
 from imbtrain.seeding import derive_seed
 
 
 class Bagging(Ensemble):
-    """The mean of networks that each train on their own resample."""
+    """The mean of networks that each train on their own undersample, or their own SMOTE draw.
+
+    Each member holds out a different fold, and all of them train together.
+
+    Args:
+        network: Builds one member, from rows to logits, at each call.
+        num_classes: The number of classes.
+        members: How many networks.
+        resample: What each member does to its rows, anew at each pass over them.
+        ratio: Rare rows over common rows after that.
+        steps: Training steps. None stops once the held-out rows gain no more.
+        batch_size: Rows a step for each member.
+        lr: AdamW's learning rate.
+        weight_decay: AdamW's weight decay.
+        seed: By default the one given to ``seed_everything``.
+    """
 
     def __init__(
         self,
@@ -23,7 +41,7 @@ class Bagging(Ensemble):
         num_classes: int,
         *,
         members: int = 8,
-        resample: Literal["under", "smote"] = "under",
+        resample: Resample = "under",
         ratio: float = 0.25,
         steps: int | None = None,
         batch_size: int = 128,
@@ -31,25 +49,76 @@ class Bagging(Ensemble):
         weight_decay: float = 1e-2,
         seed: int | None = None,
     ) -> None:
-        super().__init__(num_classes, members, seed)
-        self.resample, self.ratio = resample, ratio
+        super().__init__(num_classes, check_count(members, "members", 2), seed)
+        check_choice(resample, "resample", get_args(Resample))
+        self.resample, self.ratio = resample, float(checked_ratio(ratio))
         self.recipe = Recipe(steps, batch_size, lr, weight_decay)
-        pack = build_pack(network, members, num_classes, self.seed)
-        self.committee = Committee(pack, members, num_classes)
-        self.eval()
+        self._add(build_pack(network, members, num_classes, self.seed))
 
     def _fit(self, fitting: Fitting) -> Tensor:
-        rows = fitting.rows
-        feeds = [
-            Feed(
-                UnderSampler(rows.y[p], self.ratio, seed=derive_seed(self.seed, m)),
-                p,
-                rows.weights[p],
-            )
-            for m, p in enumerate(fitting.pools)
-        ]
-        self.committee.fit(fitting, feeds, self.recipe)
-        return torch.cat(self.committee.score(rows.x, fitting.held), 1)[0]
+        feeds = [fitting.feed(pool, self.resample, self.ratio) for pool in fitting.pools]
+        return self.committees[0].fit(fitting, feeds, self.recipe)[0]
 
     def _fold_logits(self, x: Tensor) -> Tensor:
-        return self.committee(x)[0]
+        return self.committees[0](x)[0]
+
+
+class Stacking(Ensemble):
+    """A base model for each network and each way to resample, blended by a logistic regression.
+
+    Each base model is trained once for each fold, and the regression sees only the scores that
+    they give to rows they were not trained on.
+
+    Args:
+        network: Builds one member at each call; or several such functions.
+        num_classes: The number of classes.
+        resample: The ways to resample.
+        ratio: Rare rows over common rows after resampling.
+        folds: How many times to train each base model.
+        steps: Training steps. None stops each base once its held-out rows gain no more.
+        batch_size: Rows a step for each member.
+        lr: AdamW's learning rate.
+        weight_decay: AdamW's weight decay.
+        seed: By default the one given to ``seed_everything``.
+
+    Attributes:
+        blend: Its ``weights`` have one entry for each base: network by network, in the order of
+            ``resample``.
+
+    Reference:
+        Wolpert (1992), Stacked Generalization.
+    """
+
+    def __init__(
+        self,
+        network: Network | Sequence[Network],
+        num_classes: int,
+        *,
+        resample: Sequence[Resample] = ("none", "under", "smote"),
+        ratio: float = 0.25,
+        folds: int = 5,
+        steps: int | None = None,
+        batch_size: int = 128,
+        lr: float = 3e-3,
+        weight_decay: float = 1e-2,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(num_classes, folds, seed)
+        networks = network if isinstance(network, Sequence) else [network]
+        bases = list(product(networks, [resample] if isinstance(resample, str) else resample))
+        self.blend = Blend(check_count(len(bases), "len(network) * len(resample)"))
+        self.resample, self.ratio = [way for _, way in bases], float(checked_ratio(ratio))
+        self.recipe = Recipe(steps, batch_size, lr, weight_decay)
+        for index, (build, way) in enumerate(bases):
+            check_choice(way, "resample", get_args(Resample))
+            self._add(build_pack(build, folds, num_classes, derive_seed(self.seed, index)))
+
+    def _fit(self, fitting: Fitting) -> Tensor:
+        scores = []
+        for committee, way in zip(self.committees, self.resample, strict=True):
+            feeds = [fitting.feed(pool, way, self.ratio) for pool in fitting.pools]
+            scores.append(committee.fit(fitting, feeds, self.recipe))
+        return self.blend.fit(torch.cat(scores), fitting)
+
+    def _fold_logits(self, x: Tensor) -> Tensor:
+        return self.blend(torch.cat([committee(x) for committee in self.committees]))

@@ -1,11 +1,9 @@
 """What all ensembles share: folds, calibration and prediction."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from scipy.sparse import csr_array
@@ -13,10 +11,9 @@ from torch import Tensor, nn
 
 from imbtrain.checks import TensorLike, check_count
 from imbtrain.decision import Calibrator
-from imbtrain.ensembles.batches import Feed
-from imbtrain.ensembles.fitting import Fitting, chunk_rows, score
-from imbtrain.ensembles.rows import Features, Index, Rows, as_features, dense
-from imbtrain.ensembles.training import Recipe
+from imbtrain.ensembles.committee import Committee
+from imbtrain.ensembles.fitting import Fitting
+from imbtrain.ensembles.rows import Rows, as_features, chunk_rows, dense
 from imbtrain.seeding import resolve_seed
 
 EnsembleT = TypeVar("EnsembleT", bound="Ensemble")
@@ -27,30 +24,6 @@ class HeldOut(NamedTuple):
 
     rows: Tensor
     probs: Tensor
-
-
-class Committee(nn.Module):
-    """A pack with ``K`` members for each fold, and the offsets that undo their sampling."""
-
-    offsets: Tensor
-
-    def __init__(self, pack: nn.Module, folds: int, num_classes: int) -> None:
-        super().__init__()
-        self.pack = pack
-        self.register_buffer("offsets", torch.zeros(pack.size // folds, folds, 1, num_classes))
-
-    def fit(self, fitting: Fitting, feeds: Sequence[Feed], recipe: Recipe) -> None:
-        self.offsets.copy_(fitting.train(self.pack, feeds, recipe).view_as(self.offsets))
-
-    def forward(self, x: Tensor) -> Tensor:
-        """Every member's logits, ``(K, F, N, C)``."""
-        logits = self.pack(x.expand(self.pack.size, *x.shape))
-        return logits.unflatten(0, self.offsets.shape[:2]) + self.offsets
-
-    def score(self, x: Features, parts: Sequence[Index]) -> list[Tensor]:
-        """Each fold's logits ``(K, n, C)`` for its own part of ``x``."""
-        offsets = self.offsets.cpu().unbind(1)
-        return [z + o for z, o in zip(score(self.pack, x, parts), offsets, strict=True)]
 
 
 class Ensemble(nn.Module):
@@ -65,10 +38,15 @@ class Ensemble(nn.Module):
 
     def __init__(self, num_classes: int, folds: int, seed: int | None) -> None:
         super().__init__()
-        self.calibrator = Calibrator(num_classes)
+        self.calibrator = Calibrator(num_classes, segments=8 if num_classes == 2 else 1)
         self.num_classes = num_classes
         self.folds = check_count(folds, "folds", 2)
         self.seed = resolve_seed(seed)
+        self.committees: Any = nn.ModuleList()
+
+    def _add(self, pack: nn.Module) -> None:
+        self.committees.append(Committee(pack, self.folds, self.num_classes))
+        self.eval()
 
     def _fit(self, fitting: Fitting) -> Tensor:
         """Train the members. Returns the logits of ``fitting.held_rows``, ``(n, C)``."""
@@ -105,6 +83,10 @@ class Ensemble(nn.Module):
         folder = None if checkpoints is None else Path(checkpoints)
         fitting = Fitting(rows, self.folds, groups, times, self.seed, trainer or {}, folder)
         self.eval()
+        # Weights from an earlier fit would have seen the rows that this one holds out.
+        self.calibrator.prior.zero_()
+        for committee in self.committees:
+            committee.reset()
         held = torch.from_numpy(fitting.held_rows)
         logits = self._fit(fitting)
         self.calibrator.fit(logits, rows.y[held], rows.weights[held])
@@ -114,7 +96,7 @@ class Ensemble(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Calibrated log probabilities, ``(N, C)``."""
-        if not torch.compiler.is_compiling() and not self.calibrator.prior.any():
+        if not self.calibrator.prior.any():
             raise ValueError(f"This {type(self).__name__} is not fitted. Call fit first.")
         return torch.cat([self._log_probabilities(part) for part in x.split(chunk_rows(x))])
 
@@ -129,5 +111,7 @@ class Ensemble(nn.Module):
     def _log_probabilities(self, x: Tensor) -> Tensor:
         # Each fold is calibrated as it stands, so the mean of their probabilities keeps the true
         # rate. The mean of their logits would not.
-        logits = self._fold_logits(x) / self.calibrator.temperature + self.calibrator.bias
-        return logits.log_softmax(2).logsumexp(0) - math.log(self.folds)
+        probs = self.calibrator(self._fold_logits(x).flatten(0, 1)).unflatten(
+            0, (self.folds, len(x))
+        )
+        return probs.mean(0).clamp_min(torch.finfo(probs.dtype).tiny).log()

@@ -1,45 +1,47 @@
 """Feed each member of a pack from a sampler of its own."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from imbtrain.ensembles.rows import Index, Rows, take
+from imbtrain.functional.rules import blend
 from imbtrain.samplers import EpochSampler
 
 ROUND = 20  # steps in each of Lightning's epochs
 
 
-@dataclass
 class Feed:
     """One member's rows: its sampler's epochs laid end to end.
 
     Args:
         sampler: Draws from ``pool``, whose rows it numbers from 0.
         pool: The rows that this member may train on.
-        emphasis: A weight for each row of the pool. It counts within the row's class only, so
-            that the mix of the classes stays the sampler's.
+        weights: Of each row of the pool in the loss.
     """
 
-    sampler: EpochSampler
-    pool: Index
-    emphasis: Tensor
-
-    def __post_init__(self) -> None:
+    def __init__(self, sampler: EpochSampler, pool: Index, weights: Tensor) -> None:
+        self.sampler, self.pool, self.weights = sampler, pool, weights
         self._epoch, self._entries = -1, np.empty(0)
 
-    def read(self, start: int, count: int) -> np.ndarray:
-        """``count`` entries, from the one at ``start`` on."""
+    def read(self, start: int, count: int) -> tuple[NDArray, ...]:
+        """The source row, partner row, gap and weight of ``count`` entries from ``start`` on."""
         first, skip = divmod(start, len(self.sampler))
         epochs = range(first, (start + count - 1) // len(self.sampler) + 1)
         parts = [self._draw(epoch) for epoch in epochs]
         parts[0] = parts[0][skip : skip + count]
-        return np.concatenate(parts)[:count]
+        entries = np.concatenate(parts)[:count]
+        if entries.dtype.names:
+            source, partner, gap = (entries[name] for name in entries.dtype.names)
+        else:
+            source, partner, gap = entries, entries, np.zeros(count, np.float32)
+        return self.pool[source], self.pool[partner], gap, self.weights.numpy()[source]
 
-    def _draw(self, epoch: int) -> np.ndarray:
+    def _draw(self, epoch: int) -> NDArray:
         if epoch != self._epoch:
             self.sampler.seek(epoch)
             self._epoch, self._entries = epoch, self.sampler.next_entries()
@@ -47,35 +49,31 @@ class Feed:
 
 
 class Batches:
-    """One round of ``(x, y, weights)`` batches, ``(M, B, ...)``, that depends on ``round`` alone.
-
-    Attributes:
-        log_mix: Each member's log class shares in its batches, ``(M, C)``.
-    """
+    """Batches of ``(x, y, weights)``, ``(M, B, ...)``. A pass depends only on ``rounds`` so far."""
 
     def __init__(self, rows: Rows, feeds: Sequence[Feed], batch_size: int) -> None:
         self.rows, self.feeds, self.batch_size = rows, feeds, batch_size
-        self.round = 0
-        self._scales, drawn = [], torch.zeros(len(feeds), rows.num_classes)
-        for feed, counts in zip(feeds, drawn, strict=True):
-            totals = rows.y[feed.pool].bincount(feed.emphasis, rows.num_classes)
-            self._scales.append((rows.counts(feed.pool) / totals).nan_to_num(0, 0))
-            assert feed.sampler.class_counts is not None
-            counts[: len(feed.sampler.class_counts)] = feed.sampler.class_counts
-        self.log_mix = drawn.clamp_min(0.5).log().log_softmax(1)
+        self.rounds = 0
+
+    def log_mix(self) -> Tensor:
+        """Each member's log class shares, ``(M, C)``. A class never drawn counts half a row."""
+        drawn = torch.zeros(len(self.feeds), self.rows.num_classes)
+        for feed, row in zip(self.feeds, drawn, strict=True):
+            counts = cast(Tensor, feed.sampler.class_counts)
+            row[: len(counts)] = counts
+        return drawn.clamp_min(0.5).log().log_softmax(1)
 
     def __len__(self) -> int:
         return ROUND
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        count = ROUND * self.batch_size
-        rows, weights = [], []
-        for feed, scale in zip(self.feeds, self._scales, strict=True):
-            drawn = feed.read(self.round * count, count)
-            rows.append(feed.pool[drawn])
-            weights.append(feed.emphasis[drawn] * scale[self.rows.y[rows[-1]]])
-        shape = (len(self.feeds), ROUND, self.batch_size)
-        index, weight = np.reshape(rows, shape), torch.stack(weights).float().view(shape)
-        labels = self.rows.y[torch.from_numpy(index)]
-        for step in range(ROUND):
-            yield take(self.rows.x, index[:, step]), labels[:, step], weight[:, step]
+        count, shape = ROUND * self.batch_size, (len(self.feeds), ROUND, self.batch_size)
+        start, self.rounds = self.rounds * count, self.rounds + 1
+        read = zip(*(feed.read(start, count) for feed in self.feeds), strict=True)
+        steps = (np.reshape(field, shape).swapaxes(0, 1).copy() for field in read)
+        for source, partner, gap, weights in zip(*steps, strict=True):
+            x = take(self.rows.x, source)
+            if gap.any():
+                ends = (rows.to_dense().flatten(0, 1) for rows in (x, take(self.rows.x, partner)))
+                x = blend(*ends, torch.from_numpy(gap).flatten()).view(x.shape)
+            yield x, torch.from_numpy(self.rows.y.numpy()[source]), torch.from_numpy(weights)

@@ -1,31 +1,35 @@
-"""One call of ``fit``: the rows, their folds, and the work that every ensemble does on them."""
+"""One call of ``fit``: its rows, folds, seeds and checkpoints."""
 
-from collections.abc import Mapping, Sequence
+import hashlib
+from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from torch import Tensor, nn
+from torch import Tensor
 
+from imbtrain import samplers
 from imbtrain.data.splits import folds
-from imbtrain.ensembles.batches import Batches, Feed
-from imbtrain.ensembles.rows import Features, Index, Rows, take
-from imbtrain.ensembles.training import PackTraining, Recipe, run
+from imbtrain.ensembles.batches import Feed
+from imbtrain.ensembles.rows import Index, Rows, check_column
 from imbtrain.seeding import derive_seed
 
-_JUDGED_ROWS = 16_000  # of each class, over all folds, when deciding whether to stop
-_CHUNK_ROWS, _CHUNK_CELLS = 512, 1 << 18
+Resample: TypeAlias = Literal["none", "under", "over", "smote", "borderline", "adasyn"]
+
+_EPOCH_ROWS = 20_480  # long enough that drawing is a small part of the work
 
 
 class Fitting:
-    """The state of one fit. Member ``m`` of a pack belongs to fold ``m % count``.
+    """What an ensemble's stages share while they train.
 
     Attributes:
         pools: The rows that each fold trains on.
         held: The rows that each fold holds out.
-        held_rows: Those rows end to end, in the order of all held-out scores.
+        held_rows: Those rows end to end, which is the order of all held-out scores.
+        log_prior: The real-life log class shares.
     """
 
     def __init__(
@@ -41,71 +45,74 @@ class Fitting:
         self.rows, self.seed, self.trainer, self.checkpoints = rows, seed, trainer, checkpoints
         self.pools, self.held = _usable_folds(rows, count, groups, times, seed)
         self.held_rows = np.concatenate(self.held)
-        self._stage = 0
+        totals = rows.y.bincount(rows.weights, rows.num_classes)
+        self.log_prior = totals.clamp_min(totals[totals > 0].min() / 2).log().log_softmax(0).float()
+        self._seeds_given = 0
 
-    def train(self, pack: nn.Module, feeds: Sequence[Feed], recipe: Recipe) -> Tensor:
-        """Train ``pack`` in place. Returns what takes its logits to real life, ``(M, C)``."""
-        self._stage += 1
-        batches = Batches(self.rows, feeds, recipe.batch_size)
-        totals = self.rows.totals(np.arange(len(self.rows)))
-        prior = totals.clamp_min(totals[totals > 0].min() / 2).log().log_softmax(0)
-        offsets = prior.float() - batches.log_mix
-        seed = derive_seed(self.seed, self._stage)
-        training = PackTraining(pack, batches, recipe, _Judge(self, offsets), seed, None)
-        run(training, self.trainer)
-        pack.load_state_dict(training.best.state_dict())
-        return offsets
+    def next_seed(self) -> int:
+        """The seed of a new random stream."""
+        self._seeds_given += 1
+        return derive_seed(self.seed, self._seeds_given, 0)
+
+    def feed(
+        self, pool: Index, resample: Resample, ratio: float, weights: Tensor | None = None
+    ) -> Feed:
+        """A member's own draws from ``pool``, resampled to ``ratio``."""
+        labels, seed = self.rows.y[pool], self.next_seed()
+        if resample == "none":
+            return self.balanced_feed(pool, 0)
+        if resample in ("under", "over"):
+            kind = samplers.UnderSampler if resample == "under" else samplers.OverSampler
+            return self._weighted(kind(labels, ratio, seed=seed), pool, weights)
+        synthetic = {
+            "smote": samplers.SMOTESampler,
+            "borderline": samplers.BorderlineSMOTESampler,
+            "adasyn": samplers.ADASYNSampler,
+        }[resample]
+        sampler = synthetic(self.rows.points[pool], labels, ratio, seed=seed)
+        return self._weighted(sampler, pool, weights)
+
+    def balanced_feed(self, pool: Index, power: float) -> Feed:
+        """A member's own draws from ``pool``, from its own mix at ``power=0`` to even at 1."""
+        labels, seed = self.rows.y[pool], self.next_seed()
+        return self._weighted(samplers.BalancedSampler(labels, power, _EPOCH_ROWS, seed=seed), pool)
+
+    def checkpoint(self, *settings: Any) -> Path | None:
+        """A file named after all that shapes a stage, so that no other fit continues from it."""
+        if self.checkpoints is None:
+            return None
+        limits = [self.trainer.get(name) for name in ("max_steps", "max_epochs")]
+        place = repr((self._data_digest, self.seed, self._seeds_given, limits))
+        return self.checkpoints / f"{_digest(place, *settings)}.ckpt"
+
+    @cached_property
+    def _data_digest(self) -> str:
+        x = self.rows.x
+        cells = [x] if isinstance(x, Tensor) else [x.data, x.indices, x.indptr]
+        return _digest(*cells, self.rows.y, self.rows.weights, *self.held)
+
+    def _weighted(
+        self, sampler: samplers.EpochSampler, pool: Index, weights: Tensor | None = None
+    ) -> Feed:
+        weights = self.rows.weights[pool] if weights is None else weights
+        return Feed(sampler, pool, self.rows.within_class(pool, weights))
 
 
-@torch.no_grad()
-def score(pack: nn.Module, x: Features, parts: Sequence[Index]) -> list[Tensor]:
-    """Each fold's logits ``(K, n, C)`` for its part of ``x``, from its ``K`` members of a pack."""
-    longest, copies = max(map(len, parts)), pack.size // len(parts)
-    index = np.tile([np.resize(part, longest) for part in parts], (copies, 1))
-    like, size = next(pack.parameters()), chunk_rows(x)
-    logits = torch.cat(
-        [pack(take(x, index[:, i : i + size]).to(like)).float() for i in range(0, longest, size)], 1
-    )
-    if not logits.isfinite().all():
-        raise ValueError("Training diverged: the logits are not finite. Lower lr, or scale x.")
-    logits = logits.cpu().unflatten(0, (copies, len(parts)))
-    return [logits[:, fold, : len(part)] for fold, part in enumerate(parts)]
-
-
-def chunk_rows(x: Features) -> int:
-    """How many rows of ``x`` to give all the members at once."""
-    return int(np.clip(_CHUNK_CELLS // np.prod(x.shape[1:]), 16, _CHUNK_ROWS))
-
-
-class _Judge:
-    """The log loss of a pack's members on their held-out rows, pooled over the folds."""
-
-    def __init__(self, fitting: Fitting, offsets: Tensor) -> None:
-        self.rows, count = fitting.rows, len(fitting.held)
-        thinned = [self.rows.thinned(h, _JUDGED_ROWS // count, fitting.seed) for h in fitting.held]
-        self.parts = [part for part, _ in thinned]
-        self.weights = torch.cat([weights for _, weights in thinned])
-        self.labels = self.rows.y[np.concatenate(self.parts)]
-        self.offsets = offsets.unflatten(0, (-1, count))[:, :, None].unbind(1)
-
-    def logits(self, pack):
-        scores = score(pack, self.rows.x, self.parts)
-        return torch.cat([(z + o).mean(0) for z, o in zip(scores, self.offsets, strict=True)])
-
-    def __call__(self, pack: nn.Module) -> float:
-        losses = nn.functional.cross_entropy(self.logits(pack), self.labels, reduction="none")
-        return float(losses.double() @ self.weights / self.weights.sum())
+def _digest(*parts: Any) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, Tensor):
+            part = part.cpu().flatten().contiguous().view(torch.uint8).numpy()
+        digest.update(part.encode() if isinstance(part, str) else np.ascontiguousarray(part).data)
+    return digest.hexdigest()[:24]
 
 
 def _usable_folds(
     rows: Rows, count: int, groups: ArrayLike | None, times: ArrayLike | None, seed: int
 ) -> tuple[list[Index], list[Index]]:
     """Rows to train on and to hold out. A fold left with one class borrows another's pool."""
-    for name, values in (("groups", groups), ("times", times)):
-        if values is not None and np.shape(values) != (len(rows),):
-            raise ValueError(
-                f"{name} has shape {np.shape(values)} for {len(rows)} rows. Pass one a row."
-            )
+    check_column(groups, "groups", len(rows))
+    check_column(times, "times", len(rows))
     used = np.flatnonzero(rows.weights.numpy())
     if rows.counts(used).count_nonzero() < 2:
         raise ValueError("y holds fewer than two classes with any weight. Pass rows of two.")

@@ -1,11 +1,13 @@
 """The training rows of an ensemble, dense or sparse, and how its members read them."""
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy.sparse import csr_array, issparse
 from torch import Tensor
 
@@ -14,6 +16,9 @@ from imbtrain.functional.weights import as_weights
 
 Features: TypeAlias = Tensor | csr_array
 Index: TypeAlias = NDArray[np.intp]
+
+_PROJECTED_WIDTH = 128
+_CHUNK_ROWS, _CHUNK_CELLS = 512, 1 << 21
 
 
 def as_features(x: TensorLike | csr_array) -> Features:
@@ -29,15 +34,30 @@ def as_features(x: TensorLike | csr_array) -> Features:
     return values
 
 
+def check_column(values: ArrayLike | None, name: str, rows: int) -> None:
+    """Refuse ``values`` unless they are absent, or one for each row."""
+    if values is not None and np.shape(values) != (rows,):
+        raise ValueError(f"{name} has shape {np.shape(values)} for {rows} rows. Pass one a row.")
+
+
+def chunk_rows(x: Features) -> int:
+    """How many rows of ``x`` to give all the members at once."""
+    return min(max(_CHUNK_CELLS // math.prod(x.shape[1:]), 1), _CHUNK_ROWS)
+
+
 def take(x: Features, rows: Index) -> Tensor:
     """Each member's ``rows``, ``(M, B)``, as ``(M, B, ...)``. Sparse rows stay sparse."""
     if isinstance(x, Tensor):
         index = torch.from_numpy(rows.flatten()).to(x.device)
         return x.index_select(0, index).unflatten(0, rows.shape)
-    cells = x[rows.ravel()].sorted_indices().tocoo()
+    picked = x[rows.ravel()]
+    picked.sum_duplicates()
+    cells = picked.tocoo()
     where = torch.from_numpy(np.stack([*np.divmod(cells.row, rows.shape[1]), cells.col]))
     shape = (*rows.shape, x.shape[1])
-    return torch.sparse_coo_tensor(where, cells.data, shape, check_invariants=False)
+    return torch.sparse_coo_tensor(
+        where, cells.data, shape, check_invariants=False, is_coalesced=True
+    )
 
 
 def dense(x: Features) -> Tensor:
@@ -74,8 +94,24 @@ class Rows:
         return self.y[rows].bincount(self.weights[rows], self.num_classes)
 
     def thinned(self, rows: Index, limit: int, seed: int) -> tuple[Index, Tensor]:
-        """At most ``limit`` of ``rows`` from each class, weighted to stand for them all."""
-        shuffled = np.random.default_rng(seed).permutation(rows)
-        labels = self.y.numpy()[shuffled]
-        kept = np.concatenate([shuffled[labels == c][:limit] for c in range(self.num_classes)])
-        return kept, self.weights[kept] * (self.totals(rows) / self.totals(kept))[self.y[kept]]
+        """Places in ``rows``, at most ``limit`` of each class, and weights to stand for all."""
+        order = np.random.default_rng(seed).permutation(len(rows))
+        labels = self.y.numpy()[rows[order]]
+        places = np.concatenate([order[labels == c][:limit] for c in range(self.num_classes)])
+        kept = rows[places]
+        return places, self.weights[kept] * (self.totals(rows) / self.totals(kept))[self.y[kept]]
+
+    def within_class(self, rows: Index, weights: Tensor) -> Tensor:
+        """``weights`` of ``rows``, scaled to average 1 in each class so as to keep the mix."""
+        totals = self.y[rows].bincount(weights, self.num_classes)
+        return (weights * (self.counts(rows) / totals)[self.y[rows]]).float()
+
+    @cached_property
+    def points(self) -> Tensor:
+        """Dense rows that lie about as far apart as those of ``x``, to find neighbours among."""
+        if isinstance(self.x, Tensor):
+            return self.x
+        shape = (self.x.shape[1], _PROJECTED_WIDTH)
+        return torch.from_numpy(
+            self.x @ np.random.default_rng(0).standard_normal(shape, np.float32)
+        )

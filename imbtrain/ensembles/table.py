@@ -1,28 +1,40 @@
 """The default model for tables."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from imbtrain.ensembles.base import Committee, Ensemble
-from imbtrain.ensembles.batches import Feed
+from imbtrain.checks import check_count
+from imbtrain.ensembles.base import Ensemble
+from imbtrain.ensembles.blend import Blend
 from imbtrain.ensembles.fitting import Fitting
+from imbtrain.ensembles.forest import Forest
+from imbtrain.ensembles.rows import Features
 from imbtrain.ensembles.table_network import TableNetworks
-from imbtrain.ensembles.training import Recipe
-from imbtrain.samplers import OverSampler
-from imbtrain.seeding import derive_seed
+from imbtrain.ensembles.training import MAX_STEPS, Recipe
+from imbtrain.samplers import BalancedSampler
 
-K = dict(lr=0.04, wd=0.02, batch=128, power=0.5)
-
-
-def BalancedSampler(y, power, _, **options):
-    sizes = y.bincount().tolist()
-    counts = {c: max(n, round(n * (max(sizes) / n) ** power)) for c, n in enumerate(sizes) if n}
-    return OverSampler(y, counts=counts, **options)
+_POWER = 0.5  # classes are drawn by the square roots of their sizes
+_SAMPLE_ROWS = 4096
+_LARGE = 50_000  # rows
 
 
 class TableModel(Ensemble):
-    """The default model for tables."""
+    """Small networks stacked with extremely randomised trees, for any imbalanced table.
+
+    The networks learn smooth trends and interactions, and the trees sharp rules and which columns
+    matter. Both are trained once for each fold. The held-out folds then stop the training, weigh
+    the two and calibrate the result, so no row is set aside for good.
+
+    Args:
+        in_features: The width of a row. Categories must be one-hot, and gaps filled in.
+        num_classes: The number of classes.
+        folds: How many networks, and groves of trees.
+        steps: The networks' training steps. None stops once the held-out rows gain no more.
+        seed: By default the one given to ``seed_everything``.
+
+    Attributes:
+        blend: Its ``weights`` are those of the networks and of the trees.
+    """
 
     def __init__(
         self,
@@ -34,30 +46,38 @@ class TableModel(Ensemble):
         seed: int | None = None,
     ) -> None:
         super().__init__(num_classes, folds, seed)
-        self.recipe = Recipe(steps, K["batch"], K["lr"], K["wd"])
-        self.networks = Committee(
-            TableNetworks(folds, in_features, num_classes), folds, num_classes
-        )
-        self.eval()
+        self.in_features = check_count(in_features, "in_features")
+        self.steps = None if steps is None else check_count(steps, "steps")
+        self.forest, self.blend = Forest(folds, num_classes), Blend(2)
+        self._add(TableNetworks(folds, in_features, num_classes))
 
     def _fit(self, fitting: Fitting) -> Tensor:
-        rows = fitting.rows
-        generator = torch.Generator().manual_seed(self.seed)
-        if isinstance(rows.x, Tensor):
-            sampler = BalancedSampler(rows.y, K["power"], 4096, seed=self.seed, num_replicas=1)
-            self.networks.pack.prepare(rows.x[sampler.next_entries()[:4096]], 0, generator)
-        else:
-            self.networks.pack.prepare(None, (rows.x.data**2).sum() / len(rows), generator)
-        feeds = [
-            Feed(
-                BalancedSampler(rows.y[p], K["power"], 20480, seed=derive_seed(self.seed, m)),
-                p,
-                rows.weights[p],
-            )
-            for m, p in enumerate(fitting.pools)
-        ]
-        self.networks.fit(fitting, feeds, self.recipe)
-        return torch.cat(self.networks.score(rows.x, fitting.held), 1)[0]
+        rows, networks = fitting.rows, self.committees[0]
+        self._check_width(rows.x)
+        tree_logits, importances = self.forest.fit(fitting)
+
+        sampler = BalancedSampler(rows.y, _POWER, _SAMPLE_ROWS, seed=self.seed, num_replicas=1)
+        networks.pack.prepare(
+            rows.x[sampler.next_entries()],
+            importances,
+            noise=0.1 * min(5000 / len(rows), 1) ** 0.5,
+            seed=fitting.next_seed(),
+        )
+        batch_size = 256 if len(rows) >= _LARGE else 128
+        # Gains can trickle on for very long, so a table gets steps in proportion to its size.
+        max_steps = min(max(16 * len(rows) // batch_size, 1000), MAX_STEPS)
+        recipe = Recipe(self.steps, batch_size, lr=0.03, weight_decay=0.02, max_steps=max_steps)
+        feeds = [fitting.balanced_feed(pool, _POWER) for pool in fitting.pools]
+        network_logits = networks.fit(fitting, feeds, recipe)[0]
+        return self.blend.fit(torch.stack([network_logits, tree_logits]), fitting)
 
     def _fold_logits(self, x: Tensor) -> Tensor:
-        return self.networks(x)[0]
+        self._check_width(x)
+        return self.blend(torch.stack([self.committees[0](x)[0], self.forest(x)]))
+
+    def _check_width(self, x: Features) -> None:
+        if x.shape[1:] != (self.in_features,):
+            raise ValueError(
+                f"x has rows of shape {tuple(x.shape[1:])}, but in_features={self.in_features}. "
+                "Pass that many columns."
+            )

@@ -6,7 +6,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +15,19 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from imbtrain.checks import check_count
-from imbtrain.ensembles.batches import ROUND, Batches
+from imbtrain.ensembles.batches import Batches
 from imbtrain.seeding import derive_seed
 
-MAX_STEPS = 20_000
-_CHECK_GROWTH = 1.2  # checks grow further apart, so that they stay a small part of the work
-_PATIENCE = 1.6  # give up once training has run this many times as long as at its last gain
-_MIN_GAIN = 2e-3
+MIN_STEPS, MAX_STEPS = 200, 20_000
+_CHECK_GROWTH = 1.25  # checks grow further apart, so that they stay a small part of the work
+_PATIENCE = 1.9  # stop once training has run this many times as long as at its last gain
+_MIN_GAIN = 0.003
+# An average of members gains from training on after each member alone has stopped gaining.
+_SLACK = 0.005
 _MEMORY = 6  # the average of the weights covers about the last 1 / _MEMORY of the steps
-_QUIET = {
+_DEFAULTS = {
     "devices": 1,
+    "max_epochs": -1,
     "logger": False,
     "enable_checkpointing": False,
     "enable_progress_bar": False,
@@ -40,6 +43,7 @@ class Recipe:
     batch_size: int
     lr: float
     weight_decay: float
+    max_steps: int = MAX_STEPS
 
     def __post_init__(self) -> None:
         check_count(self.batch_size, "batch_size")
@@ -52,8 +56,27 @@ class Recipe:
             )
 
 
+@dataclass
+class Progress:
+    """How the held-out loss has gone."""
+
+    checked_step: int = 0
+    least_loss: float = math.inf
+    gain_step: int = 0
+    gain_loss: float = math.inf
+    finished: bool = False
+
+    def record(self, step: int, loss: float) -> bool:
+        """Note a loss. Returns whether these are the weights to keep."""
+        self.least_loss = min(self.least_loss, loss)
+        if loss < self.gain_loss * (1 - _MIN_GAIN):
+            self.gain_step, self.gain_loss = step, loss
+        self.finished = step >= max(_PATIENCE * self.gain_step, MIN_STEPS)
+        return loss <= self.least_loss * (1 + _SLACK)
+
+
 class PackTraining(LightningModule):
-    """Trains a copy of ``pack``, and keeps the best average of that copy's weights in ``pack``.
+    """Trains a copy of ``pack``, and keeps the best running average of its weights as ``best``.
 
     Args:
         pack: From ``(M, B, ...)`` to logits ``(M, B, C)``.
@@ -61,17 +84,15 @@ class PackTraining(LightningModule):
         recipe: How long and how fast.
         judge: From a pack to its loss on held-out rows.
         seed: Of dropout and other noise.
-        checkpoint: The file in which to keep the progress made.
+        checkpoint: The file that keeps the progress made, and from which to continue.
     """
-
-    progress: Tensor
 
     def __init__(
         self,
         pack: nn.Module,
         batches: Batches,
         recipe: Recipe,
-        judge: Callable[[nn.Module], float],
+        judge: Callable[[Any], float],
         seed: int,
         checkpoint: Path | None,
     ) -> None:
@@ -81,11 +102,43 @@ class PackTraining(LightningModule):
         self.best = copy.deepcopy(self.averaged)
         self.batches, self.recipe, self.judge = batches, recipe, judge
         self.seed, self.checkpoint = seed, checkpoint
-        # The step last checked, the best loss, and the step and loss of the last real gain.
-        self.register_buffer("progress", torch.tensor([0, math.inf, 0, math.inf]))
+        self.progress, self._steps_before, self._optimizer_state = Progress(), 0, None
+        # Not Trainer's ckpt_path: with no validation loop, resuming adds a step to the last epoch.
+        if checkpoint and checkpoint.exists():
+            saved = torch.load(checkpoint, "cpu", weights_only=True)
+            self.load_state_dict(saved["weights"])
+            self.progress, batches.rounds = Progress(**saved["progress"]), saved["rounds"]
+            self._steps_before, self._optimizer_state = (
+                self.progress.checked_step,
+                saved["optimizer"],
+            )
+
+    @property
+    def step(self) -> int:
+        """Steps taken, counting those before an interruption."""
+        return self._steps_before + self.global_step
+
+    def run(self, options: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Fit with a Trainer that has ``options``, and return the state of the best pack."""
+        options = {**_DEFAULTS, "max_steps": self.recipe.steps or self.recipe.max_steps, **options}
+        for limit, used in (("max_steps", self._steps_before), ("max_epochs", self.batches.rounds)):
+            if (options[limit] or 0) > 0:
+                options[limit] -= used
+        if not self.progress.finished:
+            with _quietly(), torch.random.fork_rng():
+                Trainer(**options).fit(self)
+        return self.best.state_dict()
+
+    def on_fit_start(self) -> None:
+        strategy = self.trainer.strategy
+        if not strategy.reduce_boolean_decision(strategy.broadcast(self.seed) == self.seed):
+            raise ValueError(
+                "The processes have different seeds, so each would train on rows that another "
+                "holds out. Pass seed, or call seed_everything before building the ensemble."
+            )
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(
+        optimizer = torch.optim.AdamW(
             self.live.parameters(),
             self.recipe.lr,
             betas=(0.9, 0.95),
@@ -93,74 +146,76 @@ class PackTraining(LightningModule):
             # Lightning cannot clip the gradients of a fused optimizer under mixed precision.
             fused=not self.trainer.gradient_clip_val,
         )
+        if self._optimizer_state:
+            optimizer.load_state_dict(self._optimizer_state)
+        return optimizer
 
     def train_dataloader(self) -> Batches:
         return self.batches
 
     def on_train_epoch_start(self) -> None:
-        self.batches.round = self.current_epoch
-        torch.manual_seed(derive_seed(self.seed, self.current_epoch, self.global_rank))
+        torch.manual_seed(derive_seed(self.seed, self.batches.rounds, self.global_rank))
 
     def training_step(self, batch: tuple[Tensor, Tensor, Tensor], batch_idx: int) -> Tensor:
         x, y, weights = batch
         # Classes come before rows, since a softmax over a short last axis is slow.
-        logits = self.live(x).transpose(1, 2).contiguous()
+        logits = self.live(x).mT.contiguous()
         losses = nn.functional.cross_entropy(logits, y, reduction="none")
         # Summed over the members, so that each gets the gradient that it would get alone.
         return (losses * weights).sum() / y.shape[1]
 
     @torch.no_grad()
     def on_train_batch_end(self, *_: Any) -> None:
-        share = _MEMORY / max(self.global_step + _MEMORY - 1, _MEMORY)
+        share = _MEMORY / max(self.step + _MEMORY - 1, _MEMORY)
         for mean, value in zip(self.averaged.parameters(), self.live.parameters(), strict=True):
             mean.lerp_(value, share)
 
     def on_train_epoch_end(self) -> None:
-        if self.global_step >= _CHECK_GROWTH * self.progress[0] and self._check():
-            self.trainer.should_stop = True
+        if self.step >= _CHECK_GROWTH * self.progress.checked_step:
+            self._check()
+            self.trainer.should_stop |= self.progress.finished
+            self._save()
 
     def on_train_end(self) -> None:
-        if self.global_step > self.progress[0]:
+        if self.step > self.progress.checked_step:
             self._check()
+        self.progress.finished = True
+        self._save()
 
-    def _check(self) -> bool:
-        """Keep the averaged weights if they are the best so far. Returns whether to stop."""
+    def _check(self) -> None:
+        self.progress.checked_step = self.step
         for mean, value in zip(self.averaged.buffers(), self.live.buffers(), strict=True):
             mean.copy_(value)
-        step, (_, best, gain_step, gain_loss) = self.global_step, self.progress.tolist()
-        loss = -step if self.recipe.steps else self._held_out_loss()
-        if loss < best:
-            best = loss
+        if self.recipe.steps or self.progress.record(self.step, self._held_out_loss()):
             self.best.load_state_dict(self.averaged.state_dict())
-        if loss < gain_loss * (1 - _MIN_GAIN) or self.recipe.steps:
-            gain_step, gain_loss = step, loss
-        self.progress.copy_(torch.tensor([step, best, gain_step, gain_loss]))
-        return step >= _PATIENCE * gain_step + ROUND
 
     def _held_out_loss(self) -> float:
         loss = self.trainer.strategy.broadcast(self.judge(self.averaged))
         for logger in self.loggers:
-            logger.log_metrics({"held_out/loss": loss}, self.global_step)
+            logger.log_metrics({"held_out/loss": loss}, self.step)
         return loss
 
-
-def run(training: PackTraining, options: Mapping[str, Any]) -> None:
-    """Fit with a Trainer that has ``options``, and otherwise prints and writes nothing."""
-    limit = {"max_steps": training.recipe.steps or MAX_STEPS, "max_epochs": -1}
-    with _quietly(), torch.random.fork_rng():
-        Trainer(**_QUIET | limit | dict(options)).fit(training)
+    def _save(self) -> None:
+        if self.checkpoint:
+            state = {
+                "weights": self.state_dict(),
+                "optimizer": self.trainer.optimizers[0].state_dict(),
+                "progress": asdict(self.progress),
+                "rounds": self.batches.rounds,
+            }
+            self.trainer.strategy.save_checkpoint(state, self.checkpoint)
 
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Hold back the banner that each of an ensemble's several Trainers would print."""
+    """Hold back what each of an ensemble's Trainers would say about a set-up that is ours."""
     logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
     level = logger.level
     logger.setLevel(logging.WARNING)
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*in eval mode at the start of training")
-            warnings.filterwarnings("ignore", ".*smaller than the logging interval")
+            for text in ("in eval mode at the start", "the logging interval", "LeafSpec"):
+                warnings.filterwarnings("ignore", f".*{text}")
             yield
     finally:
         logger.setLevel(level)
