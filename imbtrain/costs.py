@@ -36,7 +36,7 @@ class CostMatrix:
 
     def __init__(
         self,
-        values: TensorLike,
+        values: list[list[float]] | TensorLike,  # the first form lets LightningCLI parse it
         *,
         rows: Literal["actual", "predicted"],
         actions: Sequence[str] | None = None,

@@ -56,6 +56,7 @@ class Schema:
     """A table's classes, costs and features.
 
     Attributes:
+        shares: Each class's real-life share.
         columns: Every column of the training file, in order.
         plain_actions: The action that each class calls for when it is taken as certain.
         notes: What a user should know about how the table was read.
@@ -63,6 +64,7 @@ class Schema:
 
     options: DataOptions
     classes: Classes
+    shares: list[float]
     pricing: Pricing
     plain_actions: list[int]
     encoder: Encoder
@@ -95,7 +97,16 @@ class Schema:
         if not encoder.width:
             raise ValueError(f"{table.source} has no column to learn from. {' '.join(notes)}")
         columns = list(table.frame.columns)
-        return cls(options, classes, pricing, plain_actions, encoder, columns, notes)
+        return cls(
+            options,
+            classes,
+            (shares / shares.sum()).tolist(),
+            pricing,
+            plain_actions,
+            encoder,
+            columns,
+            notes,
+        )
 
     def state(self) -> dict[str, Any]:
         """Plain containers, for JSON."""

@@ -126,7 +126,7 @@ class Column:
     def refuse(self, cells: pd.Series, expected: str, remedy: str) -> ValueError:
         """The error for the first of ``cells``, which is not what was ``expected``."""
         value = cells.iloc[0]
-        found = "is empty" if pd.isna(value) else f"holds {str(value)[:60]!r}"
+        found = "is empty" if pd.isna(value) or value == "" else f"holds {str(value)[:60]!r}"
         more = f" ({len(cells)} such rows)" if len(cells) > 1 else ""
         return ValueError(
             f"Column {self.name!r} {found} in data row {cells.index[0]}, where {expected} "

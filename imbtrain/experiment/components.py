@@ -14,7 +14,7 @@ from torch import nn
 from imbtrain.data.classes import Classes
 from imbtrain.data.table import suggest
 from imbtrain.experiment.config import Component, Spec, as_spec
-from imbtrain.functional import Resampled
+from imbtrain.functional import Resampled, smote, smote_enn, smote_tomek
 
 _LIGHTNING = "lightning.pytorch"
 _HOMES = {
@@ -51,16 +51,17 @@ def find(spec: Spec, role: str) -> Callable[..., Any]:
             ) from error
     homes = [import_module(home) for home in _HOMES[role]]
     for home in homes:
-        if name in home.__all__:
+        if name in getattr(home, "__all__", vars(home)):
             return getattr(home, name)
     hint = suggest(name, homes[0].__all__) if homes else ""
     raise ValueError(f"{role} {name!r} is not known. {hint} For your own, write package.Class.")
 
 
 def parameters(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """The arguments of ``target``, with those that a class hands on to its bases."""
+    """The arguments of ``target``, with those that it hands on to its bases or to ``smote``."""
     found: dict[str, inspect.Parameter] = {}
-    for owner in getattr(target, "__mro__", [target]):
+    owners = [target, smote] if target in (smote_enn, smote_tomek) else [target]
+    for owner in getattr(target, "__mro__", owners):
         if owner is object or owner is nn.Module:
             break
         own = inspect.signature(owner).parameters

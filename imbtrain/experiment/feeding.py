@@ -12,6 +12,7 @@ from imbtrain.data.source import Splits
 from imbtrain.experiment.components import build
 from imbtrain.experiment.config import Experiment, as_spec, as_specs
 from imbtrain.functional import Resampled
+from imbtrain.functional.sparse import to_scipy
 from imbtrain.quotas import undersampled_counts
 from imbtrain.samplers import DataLoader, HardNegativeSampler, Interpolated, SMOTESampler
 
@@ -78,4 +79,5 @@ def _following(rows: Rows, resampled: Resampled) -> Rows:
     """The resampled rows, each with the costs and weight of the row that it came from."""
     if not isinstance(resampled, Resampled):
         raise ValueError("resampler must name a resampling function, such as smote or enn.")
-    return replace(rows[resampled.source.numpy()], x=resampled.x, y=resampled.y)
+    x = to_scipy(resampled.x) if resampled.x.is_sparse else resampled.x
+    return replace(rows[resampled.source.numpy()], x=x, y=resampled.y)

@@ -19,7 +19,7 @@ from imbtrain.experiment.own_data import train_on_datamodule
 from imbtrain.experiment.progress import say
 from imbtrain.experiment.report import write_report
 from imbtrain.experiment.run import Run
-from imbtrain.experiment.store import RUN_FILES, fingerprint, output_folder, save_run, staged
+from imbtrain.experiment.store import RUN_FILES, output_folder, resumable, save_run, staged
 from imbtrain.experiment.summary import scores_grid, sentence, show
 from imbtrain.experiment.training import check_one_device, resolved, train
 
@@ -33,8 +33,7 @@ def fit(config: FitConfig) -> None:
         if streamed or not (config.data.test_size or config.data.test_path):
             raise ValueError("bias_variance needs test rows, and a table that fits in memory.")
     out = output_folder(config)
-    with staged(out, RUN_FILES, config.overwrite) as stage:
-        workspace = stage / "work" / fingerprint(config)
+    with staged(out, RUN_FILES, config.overwrite) as stage, resumable(stage, config) as workspace:
         if config.datamodule:
             run, outcome = train_on_datamodule(config, workspace)
         else:

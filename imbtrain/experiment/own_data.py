@@ -69,4 +69,13 @@ def _schema(config: FitConfig, data: LightningDataModule) -> Schema:
     classes = Classes([str(label) for label in range(len(shares))])
     pricing = Pricing.fit(config.costs, classes, shares)
     plain_actions = pricing.plain_actions(classes, pricing.matrix())
-    return Schema(config.data, classes, pricing, plain_actions, Encoder(), [], [])
+    return Schema(
+        config.data,
+        classes,
+        (shares / shares.sum()).tolist(),
+        pricing,
+        plain_actions,
+        Encoder(),
+        [],
+        [],
+    )

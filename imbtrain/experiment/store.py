@@ -106,10 +106,21 @@ def fingerprint(config: Experiment) -> str:
 
 
 @contextmanager
-def staged(out: Path, names: tuple[str, ...], overwrite: bool) -> Iterator[Path]:
-    """A hidden folder beside ``out``, whose files ``names`` move there if all goes well.
+def resumable(stage: Path, config: Experiment) -> Iterator[Path]:
+    """The folder for this config's checkpoints, which are of no use once the config is refused."""
+    workspace = stage / "work" / fingerprint(config)
+    try:
+        yield workspace
+    except (TypeError, ValueError):
+        shutil.rmtree(workspace, ignore_errors=True)
+        raise
 
-    After a failure or an interruption it stays if it holds any work to continue from.
+
+@contextmanager
+def staged(out: Path, names: tuple[str, ...], overwrite: bool) -> Iterator[Path]:
+    """A hidden folder beside ``out``. If all goes well, the ``names`` in its ``result`` move there.
+
+    Otherwise it stays only if its ``work`` holds something to continue from.
     """
     stage = out.resolve().with_name(f".{out.resolve().name}.partial")
     if rank_zero_only.rank:  # type: ignore[attr-defined]

@@ -15,12 +15,12 @@ class Grid(NamedTuple):
 
 
 def number(value: float | None) -> str:
-    """Three decimals, or three digits of a small number."""
+    """A figure to about three digits."""
     if value is None:
         return "-"
-    if abs(value) >= 1000:
-        return f"{value:,.0f}"
-    return f"{value:.3f}" if abs(value) >= 0.01 or not value else f"{value:.3g}"
+    if abs(value) >= 100:
+        return f"{value:,.{int(abs(value) < 1000)}f}"
+    return f"{value:.3f}" if abs(value) >= 0.01 else f"{value:.3g}"
 
 
 def sentence(figures: Figures) -> str:

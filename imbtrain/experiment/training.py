@@ -31,6 +31,7 @@ from imbtrain.samplers import HardNegativeSampler
 ConfigT = TypeVar("ConfigT", bound=Experiment)
 
 MAX_STEPS = 30_000
+_LEAST_GAIN = 1e-3  # of the log loss that the class shares alone would give
 _ONE_NETWORK = ("loss", "sampler", "resampler", "optimizer", "module", "callbacks")
 METHOD_PARTS = ("loss", "sampler", "resampler", "callbacks", "module", "ensemble")
 
@@ -83,6 +84,8 @@ def new_run(config: Experiment, schema: Schema) -> Run:
 def train(config: Experiment, splits: Splits, workspace: Path, *, quiet: bool = False) -> Run:
     """Train, calibrate and fit the decision rule. A second call continues from ``workspace``."""
     run, rows, val = new_run(config, splits.schema), splits.train, splits.val
+    if run.budget_column is not None and splits.test_table is not None:
+        splits.test_table.find(run.budget_column, "decision.per")  # before any time is spent
     if isinstance(run.model, Ensemble):
         options = trainer_options(config, [], quiet)
         order = {"groups": rows.groups, "times": rows.times}
@@ -174,9 +177,10 @@ def fit_module(
     if run.blueprint.calibrated:
         callbacks.append(calibrate)
     if config.patience is not None:
-        callbacks.append(
-            EarlyStopping(monitor, patience=config.patience, check_on_train_epoch_end=False)
-        )
+        # Without a least gain, classes that separate would train for ever.
+        gain = _LEAST_GAIN * float(torch.special.entr(torch.tensor(run.schema.shares)).sum())
+        stopper = EarlyStopping(monitor, gain, config.patience, check_on_train_epoch_end=False)
+        callbacks.append(stopper)
     options = trainer_options(config, [*callbacks, saver, latest], quiet)
     if options.keys().isdisjoint(("max_steps", "max_epochs")):
         options["max_steps"] = MAX_STEPS

@@ -1,3 +1,4 @@
+import importlib
 import json
 import runpy
 import sys
@@ -7,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import yaml
+from lightning.pytorch.cli import LightningCLI
 from sklearn.datasets import dump_svmlight_file
 
 import imbtrain as it
@@ -111,7 +113,7 @@ def test_an_existing_run_is_replaced_only_when_asked(imbtrain):
         ("--costs.fp 1", "both fp and fn"),
         ("--costs.fp 1 --costs.fn loss", "no column 'loss'"),
         ("--costs.fp 1 --costs.fn risk", "'risk' is empty in data row"),
-        ("--costs.fp 1 --costs.fn [1,2]", "costs.fn"),
+        ("--costs.fp 1 --costs.fn [1,2]", "[1,2]"),
         ("--costs.actions '{a: [0, 1, 2], b: [1, 0, 2]}'", "3 costs, but there are 2 classes"),
         ("--data.target shop --costs.fp 1 --costs.fn 2", "for two classes"),
         ("--sampler UnderSamper", "Did you mean 'UnderSampler'"),
@@ -199,6 +201,17 @@ def test_an_interrupted_run_resumes_to_the_same_result(imbtrain, own, monkeypatc
     assert "Resuming" in imbtrain(f"fit {imbtrain.quick} --out run {options}").err
     assert json.loads(Path("run/metrics.json").read_text()) == imbtrain.fit(options, "whole")
     assert not list(Path().glob(".*"))
+
+
+def test_the_callbacks_work_in_a_lightning_cli(imbtrain, own, monkeypatch):
+    page = (ROOT / "docs/configs.md").read_text("utf-8")
+    Path("c.yaml").write_text(page[page.index("trainer:\n  callbacks:") :].split("```")[0])
+    monkeypatch.syspath_prepend(".")
+    monkeypatch.setattr(sys, "argv", ["train.py", "fit", "-c", "c.yaml", "--trainer.max_epochs=2"])
+    code = importlib.import_module("own_code")
+    cli = LightningCLI(code.PlainModule, code.Data, trainer_defaults={"accelerator": "cpu"})
+    restored = it.Calibrate.from_checkpoint(cli.trainer.checkpoint_callback.best_model_path)
+    assert restored.costs == it.CostMatrix.binary(fp=1, fn=50)
 
 
 def test_a_weight_column_restores_a_downsampled_logs_true_rate(imbtrain):
