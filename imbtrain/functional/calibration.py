@@ -6,7 +6,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from imbtrain.checks import as_logits
+
 _CHUNK = 1 << 18  # logits handled at once: they stay in cache, and memory stays bounded
+_BINS_AN_E_FOLD = 128
 MAX_STEPS = 200
 # Logits that rank no better than chance keep this much spread, so that their order survives.
 _LEAST_SPREAD = 1e-3
@@ -66,11 +69,42 @@ def mislabelled_share(counts: Tensor) -> Tensor:
     return 1 / (2 + counts.sum() - counts.square().sum() / counts.sum())
 
 
+def pooled(logits: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Single logits as a few thousand rows, in rising order: the means of one class's narrow bins.
+
+    Bins widen with the distance from the positives, so that no wild logit coarsens the rest.
+    """
+    positives = logits[labels == 1]
+    centre = positives.median()
+    unit = (positives - centre).abs().median().clamp_min(1e-12)
+    offsets = logits - centre
+    bins = offsets.abs().div_(unit).log1p_().mul_(_BINS_AN_E_FOLD).copysign_(offsets).long()
+    bins = bins.sub_(bins.min()).mul_(2).add_(labels)
+    totals, sums = bins.bincount(weights), bins.bincount(weights * logits)
+    (used,) = totals.nonzero(as_tuple=True)
+    return sums[used] / totals[used], used % 2, totals[used]
+
+
 def _fit_present(
     logits: Tensor, labels: Tensor, weights: Tensor, shares: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Damped Newton steps on the convex log loss, for classes that all have rows."""
-    likelihood = _Likelihood(logits, labels, weights, shares)
+    """The scale and biases, for classes that all have rows."""
+    mislabelled = mislabelled_share(labels.bincount(weights.sign()))
+    if len(shares) != 2:
+        return _minimise(_Likelihood(logits, labels, weights, shares, mislabelled))
+    odds = logits[:, 1].to(weights) - logits[:, 0]
+    means, classes, totals = pooled(odds, labels, weights)
+    scale, bias = _minimise(_Likelihood(as_logits(means), classes, totals, shares, mislabelled))
+    # Pooling leaves the mean probability off by a hair, which one step on all rows removes.
+    probs = odds.mul_(scale).add_(bias.diff()).sigmoid_()
+    expected = weights @ probs
+    bias[1] += (shares[1] - expected) / (expected - weights @ probs.square_()).clamp_min(1e-30)
+    return scale, bias
+
+
+def _minimise(likelihood: "_Likelihood") -> tuple[Tensor, Tensor]:
+    """Damped Newton steps on the convex log loss."""
+    shares = likelihood.shares
     # Adding one number to every bias changes nothing, so the commonest class's is held still.
     free = torch.ones(len(shares) + 1, dtype=torch.bool, device=shares.device)
     free[shares.argmax()] = False
@@ -100,7 +134,9 @@ def _fit_present(
 class _Likelihood:
     """The log loss, gradient and Hessian at a point: biases of centred logits, then the scale."""
 
-    def __init__(self, logits: Tensor, labels: Tensor, weights: Tensor, shares: Tensor) -> None:
+    def __init__(
+        self, logits: Tensor, labels: Tensor, weights: Tensor, shares: Tensor, mislabelled: Tensor
+    ) -> None:
         rows = max(_CHUNK // len(shares), 256)
         self.logits, self.weights, self.shares = logits.split(rows), weights.split(rows), shares
         self.centre = torch.zeros_like(shares)
@@ -112,7 +148,7 @@ class _Likelihood:
             own = own + z.gather(0, y[None])[0] @ w
         self.spread = variance.sqrt()
         # How far a row's own class scores above the others, on average.
-        self.gain = own * (1 - mislabelled_share(labels[weights > 0].bincount().to(shares)))
+        self.gain = own * (1 - mislabelled)
 
     def _chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
         # Classes come first, since sums over a short last axis are slow.

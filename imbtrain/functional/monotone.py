@@ -11,13 +11,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from imbtrain.checks import as_logits
-from imbtrain.functional.calibration import MAX_STEPS, fit_calibration, mislabelled_share
+from imbtrain.functional.calibration import MAX_STEPS, fit_calibration, mislabelled_share, pooled
 
 # A change of slope costs this much log likelihood, times half its square. So a few positives
 # leave the line nearly straight, and many bend it freely.
 _STIFFNESS = 3.0
 _LEAST_SLOPE = 1e-3  # so that the rows' order survives
-_BINS_AN_E_FOLD = 128
 
 
 class BentLine(NamedTuple):
@@ -51,7 +50,7 @@ def fit_bent_line(
         knots, slopes = weights.new_zeros(segments - 1), weights.new_ones(segments)
         return BentLine(scale, biases[1] - biases[0], shares[1], knots, slopes)
 
-    logits, labels, weights = _pooled(logits.to(weights), labels, weights)
+    logits, labels, weights = pooled(logits.to(weights), labels, weights)
     totals = labels.bincount(weights)
     # Both classes count alike in placing knots, so that they fall where the classes meet.
     passed = (weights / totals[labels]).cumsum(0) / 2
@@ -68,21 +67,6 @@ def fit_bent_line(
     )
     fitted = weights.new_tensor(_fit_slopes(*(part.cpu().numpy() for part in problem)))
     return BentLine(scale, fitted[-1], shares[1], edges[1:-1], fitted[:-1])
-
-
-def _pooled(logits: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """A few thousand rows, in rising order, each the mean of a narrow bin of one class.
-
-    Bins widen with the distance from the positives, so that no wild logit coarsens the rest.
-    """
-    offsets = logits - logits[labels == 1].median()
-    distance = offsets.abs()
-    unit = distance.mean().clamp_min(1e-30) / 16
-    bins = distance.div_(unit).log1p_().mul_(_BINS_AN_E_FOLD).copysign_(offsets).long()
-    bins = bins.sub_(bins.min()).mul_(2).add_(labels)
-    totals, sums = bins.bincount(weights), bins.bincount(weights * logits)
-    (used,) = totals.nonzero(as_tuple=True)
-    return sums[used] / totals[used], used % 2, totals[used]
 
 
 def _fit_slopes(stretches: NDArray, target: NDArray, weights: NDArray, bias: NDArray) -> NDArray:

@@ -31,6 +31,12 @@ def test_binary_fit_is_logistic_regression():
     assert_close(it.Calibrator(2).fit(z, y)(z), torch.tensor(expected).float(), atol=2e-3, rtol=0)
 
 
+def test_a_wild_logit_on_the_right_side_blurs_nothing():
+    z, y = rare_event(20_000, 400)
+    fitted = it.Calibrator(2).fit(z.index_fill(0, torch.tensor(0), -1e4), y)
+    assert_close(fitted(z), it.Calibrator(2).fit(z, y)(z), atol=2e-3, rtol=0)
+
+
 def test_recovers_a_temperature_and_biases():
     truth, y = several_classes()
     logits = 3 * truth + torch.tensor([-9.0, 4, 0, 20])
