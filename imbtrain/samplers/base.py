@@ -18,7 +18,7 @@ from imbtrain.seeding import derive_seed
 
 
 # Lightning leaves a DistributedSampler alone, and wraps or rebuilds any other sampler.
-class EpochSampler(Replica, DistributedSampler):  # type: ignore[misc]
+class EpochSampler(Replica, DistributedSampler):  # type: ignore[override]
     """A sampler whose draw depends only on its seed and the epoch, and is shared between ranks.
 
     The epoch advances when a pass takes its first index, so a plain loop gets fresh draws.
@@ -56,12 +56,12 @@ class EpochSampler(Replica, DistributedSampler):  # type: ignore[misc]
         raise NotImplementedError
 
     @property
-    def num_samples(self) -> int:
+    def num_samples(self) -> int:  # type: ignore[override]
         """Rows in an epoch on each rank."""
         return len(self)
 
     @property
-    def total_size(self) -> int:
+    def total_size(self) -> int:  # type: ignore[override]
         """Rows in an epoch over all ranks, with those repeated to give them equal lengths."""
         return len(self) * self.num_replicas
 

@@ -30,7 +30,7 @@ class Groups:
 
     def __init__(self, group: np.ndarray, count: int, rows: np.ndarray | None = None) -> None:
         largest = len(group) if rows is None else rows.max(initial=0)
-        self.rows = np.empty(len(group), np.int32 if largest < 2**31 else np.int64)
+        self.rows: np.ndarray = np.empty(len(group), np.int32 if largest < 2**31 else np.int64)
         # A counting sort by blocks: one argsort of everything would need 16 bytes a row.
         step = max(8 * BLOCK, 256 * count)
         blocks = [group[start : start + step] for start in range(0, len(group), step)]
@@ -44,7 +44,7 @@ class Groups:
             self.rows[slots] = order if rows is None else rows[order]
             filled += tally
 
-    def __getitem__(self, group: int) -> np.ndarray:
+    def __getitem__(self, group: int | np.integer) -> np.ndarray:
         return self.rows[self.bounds[group] : self.bounds[group + 1]]
 
     def cycle(self, quotas: np.ndarray, epoch: int, seed: int, rng: Generator) -> np.ndarray:

@@ -7,14 +7,20 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import RandomSampler, TensorDataset, WeightedRandomSampler
+from torch.utils import data
 
 from imbtrain.batches import LABEL_KEYS, LabelSource, batch_labels
 from imbtrain.checks import as_labels, as_logits
 from imbtrain.heads import find_head
-from imbtrain.samplers.base import EpochSampler
 
 Forward: TypeAlias = Callable[[Any, Any], Any]
+
+_REORDERING = (
+    data.RandomSampler,
+    data.SubsetRandomSampler,
+    data.WeightedRandomSampler,
+    data.DistributedSampler,
+)
 
 
 def embed(
@@ -24,7 +30,7 @@ def embed(
     *,
     labels: LabelSource = None,
     forward: Forward | None = None,
-) -> TensorDataset:
+) -> data.TensorDataset:
     """What the model feeds its head for each row, and the rows' labels, on the CPU.
 
     Args:
@@ -42,7 +48,7 @@ def embed(
         torch.Size([3, 8])
     """
     sampler = getattr(loader, "sampler", None)
-    if isinstance(sampler, RandomSampler | WeightedRandomSampler | EpochSampler):
+    if isinstance(sampler, _REORDERING):
         raise ValueError(
             f"loader draws through {type(sampler).__name__}, so the embeddings would not line up "
             "with the dataset's rows. Pass a loader with no shuffle or sampler."
@@ -57,7 +63,7 @@ def embed(
             features.append(head_input(model, layer, moved, forward, len(targets[-1])))
     if not features:
         raise ValueError("loader gave no batch. Pass one with at least one row.")
-    return TensorDataset(torch.cat(features), torch.cat(targets))
+    return data.TensorDataset(torch.cat(features), torch.cat(targets))
 
 
 @contextmanager

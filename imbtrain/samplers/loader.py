@@ -26,6 +26,8 @@ class DataLoader(data.DataLoader[Any]):
     - It refuses a sampler that was built on another number of rows than the dataset has.
     """
 
+    dataset: Any
+
     def __init__(
         self,
         dataset: Any,
@@ -93,11 +95,15 @@ class DataLoader(data.DataLoader[Any]):
             self._cut_at = self._place[1] if self._place else None
             return (self._next_epoch if self._counts_epochs else asked), 0, False
         epoch, done = resume_at
-        if asked == epoch or self._sampler is None:
-            return epoch, done, False
-        # Lightning's count runs ahead after some resumes, and would skip an epoch's rows.
-        self._counts_epochs = True
-        return (epoch + 1, 0, True) if done in (len(self), self._cut_at) else (epoch, done, False)
+        if self._sampler is not None:
+            if asked == epoch:
+                return epoch, done, False
+            # Lightning's count runs ahead after some resumes, and would skip an epoch's rows.
+            self._counts_epochs = True
+        streamed = isinstance(self.dataset, data.IterableDataset)
+        if done == self._cut_at or (not streamed and done == len(self)):
+            return epoch + 1, 0, True
+        return epoch, done, False
 
     def _batches(self, epoch: int, skip: int) -> Iterator[Any]:
         if isinstance(stream := self._source, BalancedStream):

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from functools import partial
+from itertools import takewhile
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import Subset
 
 from imbtrain.checks import TensorLike, check_count
 from imbtrain.functional import rules
@@ -118,7 +120,9 @@ class SMOTESampler(AdaptiveSampler):
 
     def check_dataset(self, dataset: Any) -> None:
         super().check_dataset(dataset)
-        if not any(isinstance(layer, Interpolated) for layer in layers(dataset)):
+        # A Subset renumbers its indices, which a blend does not survive.
+        reached = takewhile(lambda layer: not isinstance(layer, Subset), layers(dataset))
+        if not any(isinstance(layer, Interpolated) for layer in reached):
             raise TypeError(NEEDS_INTERPOLATED)
 
 

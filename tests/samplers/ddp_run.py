@@ -22,7 +22,7 @@ def main(folder, devices, nodes):
             callbacks=list(callbacks),
             enable_checkpointing=any(isinstance(c, ModelCheckpoint) for c in callbacks),
         )
-        trainer.fit(model, loader, ckpt_path=resume)
+        trainer.fit(model, loader, it.DataLoader(ROWS, 200), ckpt_path=resume)
         return model
 
     def refreshed(*callbacks, resume=None):

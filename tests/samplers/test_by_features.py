@@ -65,8 +65,9 @@ def test_an_undersampler_supplies_the_real_rows():
 
 
 def test_synthetic_samplers_ask_for_interpolated():
-    with pytest.raises(TypeError, match="Interpolated"):
-        it.DataLoader(ROWS, sampler=BUILDERS["smote"]())
+    for dataset in (ROWS, data.Subset(it.Interpolated(ROWS), range(len(ROWS)))):
+        with pytest.raises(TypeError, match="Interpolated"):
+            it.DataLoader(dataset, sampler=BUILDERS["smote"]())
     with pytest.raises(TypeError, match="Interpolated"):
         list(data.DataLoader(list(ROWS), sampler=BUILDERS["smote"]()))
 

@@ -61,6 +61,18 @@ def test_resuming_epochs_that_are_cut_short(tmp_path):
     assert_resumes(tmp_path, "under", WHEN["each step"], "step=[3-6].*", **options)
 
 
+def test_a_loader_without_a_sampler_resumes_too(tmp_path):
+    def run(resume=None, *callbacks):
+        trainer = quiet_trainer(
+            max_epochs=2, callbacks=[*callbacks], enable_checkpointing=not resume
+        )
+        trainer.fit(model := Recorder(), it.DataLoader(ROWS, 128), ckpt_path=resume)
+        return model.weights()
+
+    unbroken = run(None, ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, **WHEN["each step"]))
+    assert all(run(tmp_path / f"step={step}.ckpt").equal(unbroken) for step in (2, 3, 4))
+
+
 def test_torchs_loader_resumes_between_epochs(tmp_path):
     assert_resumes(tmp_path, "hard", WHEN["epoch end"], max_epochs=4, kind=data.DataLoader)
 
