@@ -2,19 +2,18 @@
 
 import warnings
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from imbtrain.checks import TensorLike, check_count
+from imbtrain.checks import check_count
 from imbtrain.functional import rules
 from imbtrain.functional.search.exact import nearest, nearest_others
-from imbtrain.functional.tables import as_labelled, as_points, rows_where, take
+from imbtrain.functional.tables import rows_where, take
 
-# From all points, all labels and the rows of one class to a weight for each of those rows.
+# From all points, all labels and some rows to a weight for each of those rows.
 Weigh: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 _GUARD_NEIGHBOURS = 10
@@ -41,22 +40,6 @@ class Anchors(NamedTuple):
         return self.rows.index_select(0, chosen), partner, gap
 
 
-def smote_anchors(
-    x: TensorLike, y: TensorLike, classes: Iterable[int], *, k: int = 5, guard: bool = False
-) -> dict[int, Anchors]:
-    """SMOTE's anchors for each of ``classes``."""
-    x, y = as_labelled(x, y)
-    return find_anchors(as_points(x), y, classes, k, guard)
-
-
-def adasyn_anchors(
-    x: TensorLike, y: TensorLike, classes: Iterable[int], *, k: int = 5, guard: bool = True
-) -> dict[int, Anchors]:
-    """ADASYN's anchors for each of ``classes``."""
-    x, y = as_labelled(x, y)
-    return find_anchors(as_points(x), y, classes, k, guard, partial(weigh_by_others, k=k))
-
-
 def find_anchors(
     points: Tensor,
     y: Tensor,
@@ -65,12 +48,12 @@ def find_anchors(
     guard: bool,
     weigh: Weigh | None = None,
 ) -> dict[int, Anchors]:
-    """The anchors of each of ``classes``: evenly weighted, unless ``weigh`` says otherwise."""
+    """The anchors of each of ``classes``, which must have rows, in a matrix from ``as_points``.
+
+    They are evenly weighted, as in SMOTE, unless ``weigh`` says otherwise.
+    """
     k = check_count(k, "k")
     members = {label: rows_where(y == label) for label in classes}
-    absent = [label for label, rows in members.items() if not len(rows)]
-    if absent:
-        raise ValueError(f"classes names {absent}, which have no rows. Leave them out.")
     small = {label: len(rows) for label, rows in members.items() if len(rows) <= k}
     if small:
         warnings.warn(

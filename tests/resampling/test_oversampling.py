@@ -6,7 +6,6 @@ from imblearn.over_sampling import BorderlineSMOTE
 from sklearn.neighbors import NearestNeighbors
 
 from imbtrain.functional import adasyn, borderline_smote, columns, random_oversample, smote
-from imbtrain.functional.anchors import adasyn_anchors, smote_anchors
 from tests.support import blobs
 
 
@@ -115,15 +114,12 @@ def test_without_a_border_it_warns_once_and_is_smote(method):
     assert torch.equal(result.x, smote(x, y, generator=seeded()).x)
 
 
-def with_flipped_labels(sizes, flips):
-    x, y = blobs(sizes, spread=3)
-    flipped = (y == 0).nonzero()[:flips, 0]
-    return x, y.index_fill(0, flipped, 1), flipped
-
-
+@pytest.mark.filterwarnings("ignore:No row of classes")
 @pytest.mark.parametrize("method", [smote, adasyn])
 def test_the_guard_keeps_mislabelled_rows_from_breeding(method):
-    x, y, flipped = with_flipped_labels((3000, 100), 3)
+    x, y = blobs((3000, 100), spread=3)
+    flipped = (y == 0).nonzero()[:3, 0]
+    y[flipped] = 1
     for guard in (True, False):
         new = new_rows(method(x, y, guard=guard, generator=seeded()))
         assert torch.isin(torch.cat([new.source, new.partner]), flipped).any() != guard
@@ -134,14 +130,7 @@ def test_the_guard_spares_a_class_that_is_merely_very_rare():
     assert (y[torch.cdist(x[y == 1], x).topk(11, largest=False).indices[:, 1:]] == 0).all(
         1
     ).sum() > 20
-    assert len(smote_anchors(x, y, [1], guard=True)[1].rows) >= 27
-
-
-@pytest.mark.parametrize(("find", "method"), [(smote_anchors, smote), (adasyn_anchors, adasyn)])
-def test_anchors_draw_what_the_functions_blend(find, method):
-    x, y = blobs((300, 40), spread=0.5)
-    new = new_rows(method(x, y, generator=seeded()))
-    assert all(map(torch.equal, find(x, y, [1])[1].draw(len(new.y), seeded()), new[2:]))
+    assert len(new_rows(smote(x, y, guard=True, percent=100)).source.unique()) >= 27
 
 
 def mixed_table():
@@ -214,3 +203,18 @@ def test_a_sparse_table_too_large_to_make_dense(method):
     assert result.x.shape == (rows + 60, width)
     fractional = result.x.indices()[1, result.x.values().frac() != 0]
     assert fractional.min() >= width // 2
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint8, np.bool_])
+@pytest.mark.parametrize("method", [smote, random_oversample])
+def test_sparse_word_counts_stay_whole(method, dtype):
+    counts = np.random.default_rng(0).poisson(0.3, (200, 50)).astype(dtype)
+    result = method(scipy.sparse.coo_matrix(counts), np.arange(200) < 20, generator=seeded())
+    rows = torch.from_numpy(counts)
+    expected = (
+        rows[result.source]
+        .double()
+        .lerp(rows[result.partner].double(), result.gap[:, None].double())
+    )
+    assert result.x.dtype == rows.dtype
+    assert (result.x.to_dense().double() - expected).abs().max() <= 0.5001
