@@ -105,12 +105,12 @@ class Stacking(Ensemble):
     ) -> None:
         super().__init__(num_classes, folds, seed)
         networks = network if isinstance(network, Sequence) else [network]
-        bases = list(product(networks, [resample] if isinstance(resample, str) else resample))
+        bases = list(product(networks, resample))
         self.blend = Blend(check_count(len(bases), "len(network) * len(resample)"))
         self.resample, self.ratio = [way for _, way in bases], float(checked_ratio(ratio))
         self.recipe = Recipe(steps, batch_size, lr, weight_decay)
         for index, (build, way) in enumerate(bases):
-            check_choice(way, "resample", get_args(Resample))
+            check_choice(way, "an item of resample", get_args(Resample))
             self._add(build_pack(build, folds, num_classes, derive_seed(self.seed, index)))
 
     def _fit(self, fitting: Fitting) -> Tensor:

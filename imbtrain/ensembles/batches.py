@@ -74,6 +74,7 @@ class Batches:
         for source, partner, gap, weights in zip(*steps, strict=True):
             x = take(self.rows.x, source)
             if gap.any():
-                ends = (rows.to_dense().flatten(0, 1) for rows in (x, take(self.rows.x, partner)))
-                x = blend(*ends, torch.from_numpy(gap).flatten()).view(x.shape)
+                x = blend(
+                    x.to_dense(), take(self.rows.x, partner).to_dense(), torch.from_numpy(gap)
+                )
             yield x, torch.from_numpy(self.rows.y.numpy()[source]), torch.from_numpy(weights)

@@ -124,6 +124,8 @@ class PackTraining(LightningModule):
         for limit, used in (("max_steps", self._steps_before), ("max_epochs", self.batches.rounds)):
             if (options[limit] or 0) > 0:
                 options[limit] -= used
+        if isinstance(options.get("callbacks"), list):  # Trainer adds its own to the list
+            options["callbacks"] = list(options["callbacks"])
         if not self.progress.finished:
             with _quietly(), torch.random.fork_rng():
                 Trainer(**options).fit(self)
@@ -153,6 +155,9 @@ class PackTraining(LightningModule):
     def train_dataloader(self) -> Batches:
         return self.batches
 
+    def on_train_start(self) -> None:
+        self._pairs = list(zip(self.averaged.parameters(), self.live.parameters(), strict=True))
+
     def on_train_epoch_start(self) -> None:
         torch.manual_seed(derive_seed(self.seed, self.batches.rounds, self.global_rank))
 
@@ -167,7 +172,7 @@ class PackTraining(LightningModule):
     @torch.no_grad()
     def on_train_batch_end(self, *_: Any) -> None:
         share = _MEMORY / max(self.step + _MEMORY - 1, _MEMORY)
-        for mean, value in zip(self.averaged.parameters(), self.live.parameters(), strict=True):
+        for mean, value in self._pairs:
             mean.lerp_(value, share)
 
     def on_train_epoch_end(self) -> None:

@@ -1,0 +1,210 @@
+"""TableModel against boosted trees and imbalanced-learn's ensembles, on real tables.
+
+    python -m benchmarks.tables --creditcard creditcard.csv           # scores
+    python -m benchmarks.tables --creditcard creditcard.csv --time    # fitting times
+
+Each score is appended to the results file, and one that is already there is not computed again.
+"""
+
+import argparse
+import json
+import time
+import warnings
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from imblearn.ensemble import BalancedRandomForestClassifier, EasyEnsembleClassifier
+from imblearn.over_sampling import SMOTE
+from lightgbm import LGBMClassifier
+from scipy.sparse import csr_array, issparse
+from sklearn.datasets import make_classification
+from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.metrics import average_precision_score, log_loss
+from sklearn.model_selection import train_test_split
+
+import imbtrain as it
+from benchmarks.datasets import BINARY, DATA, MULTICLASS, encode, load_table
+from benchmarks.timing import print_header, print_row
+from imbtrain.data.encoding import Encoder
+from imbtrain.data.options import FileOptions
+from imbtrain.data.table import Table
+from imbtrain.ensembles import TableModel
+
+SETS = [*BINARY, *MULTICLASS, "sms_spam", "yeast_multilabel"]
+
+
+def load(name, creditcard=None):
+    """A set's feature columns, class indices and cost columns."""
+    if name == "creditcard_fraud":
+        table = pd.read_csv(creditcard).drop(columns="Time")
+        costs = pd.DataFrame({"cost_fp": 10.0, "cost_fn": table.Amount, "cost_tp": 10.0})
+        return table.drop(columns="Class"), table.Class.to_numpy(), costs.assign(cost_tn=0.0)
+    if name.isdigit():
+        x, y = make_classification(int(name), 20, n_informative=10, weights=[0.99], random_state=0)
+        return pd.DataFrame(x).add_prefix("x"), y, pd.DataFrame(index=range(len(y)))
+    if name == "yeast_multilabel":
+        table = pd.read_parquet(DATA / f"{name}.parquet")
+        labels = table.filter(like="target_")
+        return (
+            table.drop(columns=labels.columns),
+            labels[labels.sum().idxmin()].to_numpy(),
+            table[[]],
+        )
+    table, labels, costs = load_table(name)
+    texts = table.select_dtypes(exclude="number").columns.drop("text", errors="ignore")
+    return table.astype(dict.fromkeys(texts, "category")), labels, costs
+
+
+def split(table, labels, seed):
+    """Two thirds to train on and the rest to test: their features, then their row numbers."""
+    parts = train_test_split(
+        np.arange(len(labels)), test_size=1 / 3, stratify=labels, random_state=seed
+    )
+    if "text" in table:
+        words = CountVectorizer(dtype=np.float32).fit(table.text.iloc[parts[0]])
+        return [words.transform(table.text.iloc[part]) for part in parts], parts
+    return [table.iloc[part] for part in parts], parts
+
+
+def as_imbtrain_reads(train, test):
+    """The features that ``imbtrain fit`` would give its model."""
+    tables = [
+        Table("set", pd.DataFrame(index=range(part.shape[0])), FileOptions(), csr_array(part))
+        if issparse(part)
+        else Table("set", part, FileOptions())
+        for part in (train, test)
+    ]
+    encoder, _ = Encoder.fit(tables[0], list(tables[0].frame), (), ())
+    return [encoder.encode(table) for table in tables]
+
+
+def as_numbers(train, test):
+    return (train, test) if issparse(train) else encode(train, test)
+
+
+def table_model(train, y, test, seed):
+    train, test = as_imbtrain_reads(train, test)
+    model = TableModel(train.shape[1], int(y.max()) + 1, seed=seed).fit(train, y)
+    return lambda: model.predict_proba(test).double().numpy()
+
+
+def lightgbm(train, y, test, seed, **options):
+    """LightGBM reads categories and missing values itself."""
+    model = LGBMClassifier(
+        n_estimators=400, learning_rate=0.03, random_state=seed, n_jobs=0, verbose=-1, **options
+    )
+    return partial(model.fit(train, y).predict_proba, test)
+
+
+def smote_lightgbm(train, y, test, seed):
+    train, test = as_numbers(train, test)
+    smote = SMOTE(k_neighbors=min(5, np.bincount(y).min() - 1), random_state=seed)
+    model = LGBMClassifier(random_state=seed, n_jobs=0, verbose=-1)
+    return partial(model.fit(*smote.fit_resample(train, y)).predict_proba, test)
+
+
+def imblearn(kind, train, y, test, seed):
+    train, test = as_numbers(train, test)
+    return partial(kind(random_state=seed).fit(train, y).predict_proba, test)
+
+
+# Each fits a model, and returns a function that gives its probabilities for the test rows.
+METHODS = {
+    "TableModel": table_model,
+    "LightGBM": lightgbm,
+    "weighted LightGBM": partial(lightgbm, class_weight="balanced"),
+    "SMOTE + LightGBM": smote_lightgbm,
+    "balanced forest": partial(imblearn, BalancedRandomForestClassifier),
+    "EasyEnsemble": partial(imblearn, EasyEnsembleClassifier),
+}
+
+
+def scores(probs, y, costs):
+    classes = [1] if probs.shape[1] == 2 else np.unique(y)
+    found = {
+        "ap": np.mean([average_precision_score(y == c, probs[:, c]) for c in classes]),
+        "log_loss": log_loss(y, probs),
+    }
+    if probs.shape[1] == 2:
+        # The rows that are acted on when errors cost the inverse of their class's share.
+        flagged = probs[:, 1] > y.mean()
+        found |= {"expected": probs[:, 1].sum(), "positives": y.sum()}
+        found |= {"expected_flagged": probs[flagged, 1].sum(), "flagged": y[flagged].sum()}
+    if len(costs.columns):
+        matrix = it.CostMatrix.binary(
+            **{name.removeprefix("cost_"): costs[name].to_numpy() for name in costs}
+        )
+        actions = it.MinExpectedCost()(probs, costs=matrix)
+        found["savings"] = it.Savings()(actions, y, costs=matrix)
+    return {name: round(float(value), 5) for name, value in found.items()}
+
+
+def read_results(path):
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def measure(name, args):
+    done = {(row["set"], row["split"], row["method"]) for row in read_results(args.results)}
+    runs = [run for run in product(args.splits, args.methods) if (name, *run) not in done]
+    if not runs:
+        return
+    table, y, costs = load(name, args.creditcard)
+    for seed, method in runs:
+        (train, test), (fitted, tested) = split(table, y, seed)
+        probs = METHODS[method](train, y[fitted], test, seed)()
+        row = {"set": name, "split": seed, "method": method}
+        with args.results.open("a") as file:
+            print(json.dumps(row | scores(probs, y[tested], costs.iloc[tested])), file=file)
+
+
+def report(args):
+    results = pd.DataFrame(read_results(args.results))
+    results = results[results.set.isin(args.sets) & results.split.isin(args.splits)]
+    for score in results.filter(["ap", "savings", "log_loss"]):
+        means = results.pivot_table(score, "set", "method").filter(args.methods)
+        means.loc["mean"] = means.mean()
+        print_header(score, *means.columns)
+        for name, row in means.iterrows():
+            print_row(name, *(f"{value:.3f}" for value in row))
+    totals = results.dropna(subset="expected").groupby(["method", "set"]).sum()
+    print_header("expected / true positives", "set", "all rows", "flagged rows")
+    for (method, name), row in totals.iterrows():
+        if method == "TableModel":
+            print_row(
+                method, name, row.expected / row.positives, row.expected_flagged / row.flagged
+            )
+
+
+def time_fits(args):
+    print_header("set", "training rows", "TableModel (s)", "LightGBM (s)", "ratio")
+    for name in args.sets:
+        table, y, _ = load(name, args.creditcard)
+        (train, test), (fitted, _) = split(table, y, args.splits[0])
+        taken = []
+        for method in (table_model, lightgbm):
+            start = time.perf_counter()
+            method(train, y[fitted], test, args.splits[0])
+            taken.append(time.perf_counter() - start)
+        print_row(name, f"{len(fitted):,}", *taken, taken[0] / taken[1])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--creditcard", type=Path, help="the CSV file of creditcard_fraud")
+    parser.add_argument("--sets", nargs="+", help="names, or numbers of rows to generate")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--splits", nargs="+", type=int, default=list(range(5)))
+    parser.add_argument("--results", type=Path, default=Path("tables.jsonl"))
+    parser.add_argument("--time", action="store_true")
+    args = parser.parse_args()
+    args.sets = args.sets or SETS + ["creditcard_fraud"] * bool(args.creditcard)
+    warnings.simplefilter("ignore")
+    if args.time:
+        time_fits(args)
+    else:
+        for name in args.sets:
+            measure(name, args)
+        report(args)
