@@ -3,6 +3,7 @@
 python dev.py demo          train and evaluate on a bundled data set
 python dev.py test [ARGS]   run the tests; ARGS go to pytest
 python dev.py lint          run ruff, mypy and import-linter
+python dev.py docs          build the manual into build/docs
 """
 
 import hashlib
@@ -26,6 +27,7 @@ TASKS = {
         ],
     ),
     "test": ("[test]", [["pytest", "-n", "2", "--dist", "worksteal"]]),
+    "docs": ("[docs]", [["sphinx-build", "-q", "-W", "docs", "build/docs"]]),
     "lint": (
         "[lint]",
         [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"], ["lint-imports"]],

@@ -132,12 +132,12 @@ class Encoder:
         """The table's rows as float32, ``(N, width)``."""
         if self.sparse_columns:
             return self._encode_sparse(table)
-        matrix = np.zeros((len(table), self.width), np.float32)
+        matrix = np.zeros((len(table), self.width), np.float32, order="F")  # filled by column
         start = 0
         for feature in self.features:
             feature.encode(table, matrix[:, start : start + feature.width])
             start += feature.width
-        return torch.from_numpy(matrix)
+        return torch.from_numpy(matrix).contiguous()
 
     @classmethod
     def _fit_sparse(cls, matrix: csr_array) -> "Encoder":
@@ -173,6 +173,8 @@ def _fit_column(table: Table, name: str, categorical: bool, keep: bool) -> Featu
         return (
             Feature.for_values(name, "date", days) if _varies(days) else _fit_category(column, keep)
         )
+    if column.holds_words():
+        return _fit_category(column, keep)
     values, unread = column.numbers(table.decimal)
     known = values[~np.isnan(values)]
     if len(unread) and len(known) > len(unread) and len(np.unique(known)) > _FEW_VALUES:
@@ -182,7 +184,7 @@ def _fit_column(table: Table, name: str, categorical: bool, keep: bool) -> Featu
             "Correct it, list it in data.missing if it means a missing value, or list the "
             "column in data.categorical or data.drop.",
         )
-    if len(unread) or not _varies(values) or column.holds_words():
+    if len(unread) or not _varies(values):
         return _fit_category(column, keep)
     if not keep and _counts_rows(values):
         return "an identifier"

@@ -15,9 +15,8 @@ from scipy.sparse import csr_array
 
 from imbtrain.data.grids import csv_cells, sheet_cells, under_header
 from imbtrain.data.options import FileOptions
-from imbtrain.data.table import Table, check_names
+from imbtrain.data.table import CHUNK_CELLS, Table, check_names
 
-CHUNK_CELLS = 4_000_000
 _PARQUET = {".parquet", ".pq"}
 _WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods"}
 _SVMLIGHT = {".svm", ".svmlight", ".libsvm"}

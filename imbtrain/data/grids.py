@@ -14,7 +14,7 @@ import pandas as pd
 import pyarrow as pa
 
 from imbtrain.data.options import FileOptions
-from imbtrain.data.table import MAX_COLUMNS, Table, check_names, name_key, suggest
+from imbtrain.data.table import CHUNK_CELLS, MAX_COLUMNS, Table, check_names, name_key, suggest
 from imbtrain.data.values import tidy
 
 _HEADER_SEARCH_ROWS = 50
@@ -58,7 +58,8 @@ def csv_cells(file: Path, options: FileOptions) -> Iterator[pd.DataFrame]:
         settings |= {"null_padding": True, "parallel": False, "na_values": "\x1e"}
         if options.separator is not None:
             settings["sep"] = options.separator
-        for batch in pa.RecordBatchReader.from_stream(database.read_csv(str(plain), **settings)):
+        cells = database.read_csv(str(plain), **settings)
+        for batch in cells.to_arrow_reader(CHUNK_CELLS // len(cells.columns)):
             yield batch.to_pandas(types_mapper={pa.string(): pd.StringDtype("pyarrow")}.get)
 
 

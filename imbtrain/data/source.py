@@ -1,12 +1,10 @@
 """From a file to training, validation and test rows."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from imbtrain.data.classes import Classes, count_labels
 from imbtrain.data.files import read_table
@@ -15,6 +13,9 @@ from imbtrain.data.rows import Rows
 from imbtrain.data.schema import Labelled, Schema
 from imbtrain.data.splits import Split, folds, hold_out
 from imbtrain.data.table import Table
+
+if TYPE_CHECKING:
+    from imbtrain.data.streaming import StreamSource
 
 
 @dataclass
@@ -32,7 +33,7 @@ class Splits:
     val: Rows | None
     test: Rows | None
     test_table: Table | None
-    stream: Iterable[tuple[Tensor, ...]] | None = None
+    stream: "StreamSource | None" = None
 
     @classmethod
     def of(

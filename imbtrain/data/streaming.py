@@ -59,6 +59,7 @@ class StreamSource:
         self.notes = unlabelled_note(rows - self._labelled)
         labels = self.classes.encode(replace(target, cells=spellings.index.to_series()))
         self._sizes = np.bincount(labels, spellings, len(self.classes))
+        self._reading = replace(options, decimal=table.decimal)  # so that it is found only once
         self._sample_rows = _SAMPLE_CELLS // table.frame.shape[1]
         test = 0 if options.test_path else options.test_size
         val = 0 if options.val_path else options.val_size * (1 - test)
@@ -91,12 +92,17 @@ class StreamSource:
         )
         tested = self.options.test_path or self.options.test_size
         splits = Splits.of(schema, train, val, test if tested else None)
-        self._fits = chance[0] == 1
-        self._held = splits.train[np.flatnonzero(self._fits[train.labels])]
+        fits = chance[0] == 1
+        self._held, self._chances = splits.train[np.flatnonzero(fits[train.labels])], 1.0 - fits
         return replace(splits, stream=self)
 
+    def thin_to(self, counts: Tensor) -> None:
+        """Skip at random, before encoding them, the rows beyond twice these ``counts``."""
+        wanted = 2 * counts.numpy() / np.maximum(self._shares[0] * self._sizes, 1)
+        self._chances = np.minimum(self._chances, wanted)
+
     def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
-        """All training rows, in chunks of ``(x, y)``.
+        """The training rows, in chunks of ``(x, y)``.
 
         Classes that fit in memory are spread over the chunks, so that a file sorted by class
         trains as well as a shuffled one.
@@ -104,7 +110,8 @@ class StreamSource:
         held = self._held[self._rng.permutation(len(self._held))]
         seen = 0
         for rows, parts in self._dealt(self._rng):
-            train = rows.take(np.flatnonzero((parts == 0) & ~self._fits[rows.labels]))
+            drawn = self._rng.random(len(parts)) < self._chances[rows.labels]
+            train = rows.take(np.flatnonzero((parts == 0) & drawn))
             start, seen = seen, seen + len(parts)
             share = held[np.arange(*(len(held) * n // self._labelled for n in (start, seen)))]
             x, y = self.schema.encoder.encode(train.table), torch.from_numpy(train.labels)
@@ -114,7 +121,7 @@ class StreamSource:
         self, shuffle: np.random.Generator | None = None
     ) -> Iterator[tuple[Labelled, NDArray[np.intp]]]:
         """Each chunk, with each row's part: 0 to train, 1 to validate, 2 to test."""
-        for table in read_parquet(self._file, self.options, shuffle):
+        for table in read_parquet(self._file, self._reading, shuffle):
             rows = Labelled.of(table, self.classes, self.options)
             yield rows, np.searchsorted(self._cuts, self._positions(rows.table))
 

@@ -16,6 +16,7 @@ from imbtrain.data.options import FileOptions
 from imbtrain.data.values import Column, tidy
 
 MAX_COLUMNS = 20_000
+CHUNK_CELLS = 4_000_000
 
 
 def name_key(name: object) -> str:
@@ -84,7 +85,7 @@ class Table:
     def numbers(self, name: object, role: str, *, complete: bool = False) -> NDArray[np.float64]:
         """A column that must hold numbers, and if ``complete`` no gaps."""
         column = self.column(name, role)
-        values, unread = column.numbers(self.decimal)
+        values, unread = column.numbers("." if column.holds_numbers else self.decimal)
         if len(unread):
             raise column.refuse(
                 unread,

@@ -103,8 +103,8 @@ class Column:
         return bool(sample._figures.str.contains(",").any()) and sample.numbers(",")[1].empty
 
     def holds_words(self) -> bool:
-        """Whether the cells are all words, as yes and no are although they read as numbers."""
-        return not self.holds_numbers and bool(self._sample._text.str.isalpha().all())
+        """Whether every cell starts with a letter. Yes and no do, although they read as numbers."""
+        return not self.holds_numbers and bool(self._sample._text.str[0].str.isalpha().all())
 
     def looks_like_dates(self) -> bool:
         if types.is_datetime64_any_dtype(self.cells):

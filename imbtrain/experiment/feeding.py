@@ -72,6 +72,8 @@ def _streamed(config: Experiment, splits: Splits, costs: bool) -> Feed:
     stream = build(spec, "sampler", supplied)
     sizes = splits.train.y.bincount(splits.train.weights, len(splits.schema.classes))
     counts = undersampled_counts(sizes.round().long(), stream.ratio)
+    assert splits.stream
+    splits.stream.thin_to(counts)
     return Feed(DataLoader(stream, None, num_workers=config.data.num_workers), counts, 250)
 
 

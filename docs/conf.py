@@ -1,0 +1,11 @@
+project = "imbtrain"
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+html_theme = "furo"
+html_title = "imbtrain"
+myst_heading_anchors = 4
+autodoc_typehints = "none"
+autodoc_member_order = "bysource"
+autodoc_inherit_docstrings = False
+autodoc_default_options = {"members": True}
+napoleon_use_ivar = True
+napoleon_custom_sections = ["Reference"]
