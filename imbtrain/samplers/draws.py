@@ -1,6 +1,6 @@
 """The array work behind an epoch: choosing rows within groups, and ordering them.
 
-Everything here costs time in proportion to the rows drawn, not to the rows there are.
+A draw costs time in proportion to the rows drawn, not to the rows there are.
 """
 
 from itertools import pairwise
@@ -93,9 +93,6 @@ def permute(place: np.ndarray, size: np.ndarray, key: np.ndarray) -> np.ndarray:
 
     The shuffle is never built. A Feistel network permutes the smallest square that holds
     ``size`` cells, and is applied again to any result that falls outside them.
-
-    Reference:
-        Black and Rogaway (2002), Ciphers with Arbitrary Finite Domains, CT-RSA.
     """
     side = np.ceil(np.sqrt(size)).astype(np.uint64)
     left, right = np.divmod(place.astype(np.uint64), side)
