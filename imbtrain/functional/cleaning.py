@@ -1,6 +1,7 @@
 """Methods that remove the rows on which classes overlap."""
 
 from collections.abc import Iterable
+from numbers import Real
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -56,7 +57,7 @@ def enn(
         tensor([0, 1, 2, 3, 4, 6, 7])
     """
     check_choice(vote, "vote", ("majority", "all"))
-    if not 0 <= max_removed <= 1:
+    if not isinstance(max_removed, Real) or not 0 <= float(max_removed) <= 1:
         raise ValueError(f"max_removed={max_removed!r} is out of range. Pass a share from 0 to 1.")
     x, y = as_labelled(x, y)
     sizes = y.bincount()

@@ -4,26 +4,31 @@ import torch
 from torch import Tensor
 
 from imbtrain.checks import TensorLike
+from imbtrain.functional import sparse
 from imbtrain.functional.neighbours import usable_k
 from imbtrain.functional.tables import as_points, as_table
 
 
 def assign_clusters(x: TensorLike, clusters: int, generator: torch.Generator) -> Tensor:
     """Each row's k-means cluster, ``(N,)``, with every feature scaled to unit variance."""
-    points = as_points(as_table(x, "x", allow_sparse=False))
-    spread = points.std(0, correction=0)
-    return k_means(points / spread.where(spread > 0, 1), clusters, generator)[0]
+    return k_means(as_points(as_table(x, "x")), clusters, generator, scale=True)[0]
 
 
-def k_means(points: Tensor, clusters: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+def k_means(
+    points: Tensor, clusters: int, generator: torch.Generator, scale: bool = False
+) -> tuple[Tensor, Tensor]:
     """Each row's cluster and the clusters' centroids, found on the CPU."""
     # Importing scikit-learn takes a second, which the other resamplers need not pay.
     from sklearn.cluster import KMeans
+    from sklearn.preprocessing import StandardScaler
 
+    rows = sparse.to_scipy(points) if points.is_sparse else points.cpu().numpy()
+    if scale:
+        rows = StandardScaler(with_mean=False).fit_transform(rows)
     seed = int(torch.randint(2**31, (), generator=generator, device=generator.device))
-    model = KMeans(usable_k(clusters, len(points), "clusters"), random_state=seed)
-    assignment = torch.from_numpy(model.fit_predict(points.cpu().numpy()))
-    return assignment.to(points.device, torch.int64), points.new_tensor(model.cluster_centers_)
+    model = KMeans(usable_k(clusters, len(points), "clusters"), random_state=seed).fit(rows)
+    assignment = torch.as_tensor(model.labels_, dtype=torch.int64, device=points.device)
+    return assignment, torch.as_tensor(model.cluster_centers_, device=points.device)
 
 
 def cluster_quotas(common: Tensor, rare: Tensor, total: int) -> Tensor:

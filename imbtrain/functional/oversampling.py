@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from numbers import Real
 from typing import Literal
 
 import torch
@@ -38,7 +39,7 @@ def random_oversample(
         >>> random_oversample(torch.arange(4.0), [0, 0, 0, 1]).x
         tensor([0., 1., 2., 3., 3., 3.])
     """
-    if not 0 <= noise < torch.inf:
+    if not isinstance(noise, Real) or not 0 <= float(noise) < torch.inf:
         raise ValueError(f"noise={noise!r} is out of range. Pass 0 or more.")
     return Brood(x, y, ratio, counts, percent, categorical, count_columns, generator).copy(noise)
 

@@ -27,12 +27,13 @@ def from_scipy(matrix: scipy.sparse.sparray, name: str) -> Tensor:
     return build(indices, as_tensor(rows.data, name), rows.shape, in_order=True)
 
 
-def to_scipy(table: Tensor) -> scipy.sparse.csr_array:
+def to_scipy(table: Tensor) -> scipy.sparse.csr_matrix:
     """A sparse table on the CPU, where SciPy multiplies it several times faster than torch."""
     rows, columns = table.indices().cpu()
     starts = torch.searchsorted(rows, torch.arange(len(table) + 1))
     parts = table.values().cpu().numpy(), columns.numpy(), starts.numpy()
-    return scipy.sparse.csr_array(parts, tuple(table.shape))
+    # Unlike csr_array, this narrows the indices to the 32 bits that scikit-learn needs.
+    return scipy.sparse.csr_matrix(parts, tuple(table.shape))
 
 
 def take_rows(table: Tensor, rows: Tensor) -> Tensor:

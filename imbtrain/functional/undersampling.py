@@ -66,7 +66,7 @@ def cluster_undersample(
         Yen and Lee (2009), Cluster-based under-sampling approaches for imbalanced data
         distributions, Expert Systems with Applications 36.
     """
-    x, y = as_labelled(x, y, allow_sparse=False)
+    x, y = as_labelled(x, y)
     generator = resolve_generator(generator, x.device)
     cuts, keep = _plan(y, ratio, counts)
     assignment = assign_clusters(x, clusters, generator)

@@ -31,7 +31,8 @@ CLEANERS = {"enn", "repeated enn", "tomek_links", "smote_enn", "smote_tomek"}
 GROWERS = {"random_oversample", "smote", "borderline_smote", "adasyn", "noisy copies"}
 GROWERS |= {"smote by feature", "borderline 2", "borderline by distance"}
 SHRINKERS = RESAMPLERS.keys() - CLEANERS - GROWERS
-SPARSE = (CLEANERS | GROWERS | {"random_undersample"}) - {"noisy copies", "smote by feature"}
+SPARSE = CLEANERS | GROWERS | {"random_undersample", "cluster_undersample"}
+SPARSE -= {"noisy copies", "smote by feature"}
 
 every_resampler = pytest.mark.parametrize("name", RESAMPLERS)
 
@@ -221,6 +222,7 @@ def test_bad_data_is_refused(name):
         ("smote", {"count_columns": ["age"]}),
         ("adasyn", {"k": 2.5}),
         ("random_oversample", {"noise": -1}),
+        ("random_oversample", {"noise": None}),
         ("borderline_smote", {"kind": 3}),
         ("borderline_smote", {"m": 0}),
         ("borderline_smote", {"max_distance": 0}),
@@ -230,6 +232,7 @@ def test_bad_data_is_refused(name):
         ("distance_undersample", {"by": "column"}),
         ("enn", {"vote": "mode"}),
         ("enn", {"max_removed": 50}),
+        ("enn", {"max_removed": None}),
         ("enn", {"classes": "majority"}),
         ("tomek_links", {"classes": 1}),
         ("smote_enn", {"enn_k": 0}),
