@@ -1,13 +1,13 @@
 """What the embedding callbacks add to a step of a real Trainer.
 
-python -m benchmarks.embedding_cost [mlp cnn100 cnn1000 tokens]
+python -m benchmarks.embedding_cost [mlp mlp_fast_loader cnn100 cnn1000 tokens]
 """
 
 import argparse
-import statistics
 import time
 
 import lightning as L
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -20,12 +20,10 @@ from imbtrain.callbacks.embedding.oversampler import PERIOD
 
 METHODS = {
     "none": lambda: [],
-    "offset alone": lambda: [it.EmbeddingSMOTE("head", weight=0)],
     "SMOTE": lambda: [it.EmbeddingSMOTE("head")],
     "Borderline": lambda: [it.EmbeddingBorderlineSMOTE("head")],
     "ADASYN": lambda: [it.EmbeddingADASYN("head")],
     "Mixup": lambda: [it.EmbeddingMixup("head")],
-    "SMOTE, guard and ENN": lambda: [it.EmbeddingSMOTE("head", guard=True, clean="enn")],
 }
 
 
@@ -56,43 +54,43 @@ def data(rows, shape, classes):
 CASES = {
     "mlp": (lambda: mlp(32, 2), ((65536,), (32,), 2), 256, DataLoader, 10 * PERIOD),
     "mlp_fast_loader": (lambda: mlp(32, 2), ((65536,), (32,), 2), 256, it.DataLoader, 10 * PERIOD),
-    "cnn100": (lambda: cnn(100), ((4096,), (3, 32, 32), 100), 128, DataLoader, PERIOD),
-    "cnn1000": (lambda: cnn(1000), ((4096,), (3, 32, 32), 1000), 128, DataLoader, PERIOD),
+    "cnn100": (lambda: cnn(100), ((4352,), (3, 32, 32), 100), 128, DataLoader, PERIOD),
+    "cnn1000": (lambda: cnn(1000), ((4352,), (3, 32, 32), 1000), 128, DataLoader, PERIOD),
     "tokens": (lambda: tagger(9), ((1024, 128), (64,), 9), 32, DataLoader, 2 * PERIOD),
 }
 
 
 class Clock(L.Callback):
-    """Times whole periods of steps, after the first."""
+    """Notes when each step starts, so a step's time includes loading its batch."""
 
-    def on_train_batch_start(self, trainer, *_):
-        if trainer.global_step == PERIOD:
-            self.start = time.perf_counter()
+    def __init__(self):
+        self.ticks = []
 
-    def on_train_end(self, trainer, _):
-        self.step = (time.perf_counter() - self.start) / (trainer.global_step - PERIOD)
+    def on_train_batch_start(self, *_):
+        self.ticks.append(time.perf_counter())
 
 
 def step_seconds(case, dataset, method):
+    """The time of each step in whole periods of the callbacks' work, after the first period."""
     build, _, batch_size, loader, steps = CASES[case]
     torch.manual_seed(0)
     clock = Clock()
     batches = loader(dataset, batch_size, shuffle=True)
-    fit(build(), batches, PERIOD + steps, [clock, *METHODS[method]()])
-    return clock.step
+    fit(build(), batches, PERIOD + steps + 1, [clock, *METHODS[method]()])
+    return np.diff(clock.ticks[PERIOD:])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES))
     parser.add_argument("--methods", nargs="+", default=list(METHODS)[1:])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     print_header("Case", "Step without, ms", *args.methods)
     for case in args.cases:
         dataset, methods = data(*CASES[case][1]), ["none", *args.methods]
         rounds = [[step_seconds(case, dataset, m) for m in methods] for _ in range(args.rounds)]
-        plain, *others = map(statistics.median, zip(*rounds, strict=True))
+        plain, *others = np.min(rounds, axis=0).mean(axis=1)  # each step at its best
         print_row(case, 1000 * plain, *(f"{seconds / plain:.2f}x" for seconds in others))
 
 

@@ -213,6 +213,7 @@ def test_set_ups_that_are_refused_before_the_first_batch():
     [
         {"ratio": 2}, {"k": 0}, {"k": 33}, {"weight": -1}, {"rows": 1}, {"warmup": 0.5},
         {"metric": "l1"}, {"clean": True}, {"loss": "focal"}, {"bank_size": 0}, {"seed": -1},
+        {"loss": nn.CrossEntropyLoss(torch.ones(2))}, {"loss": it.LogitAdjustedLoss([9, 1])},
     ],
     ids=str,
 )  # fmt: skip

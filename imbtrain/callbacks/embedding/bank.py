@@ -53,7 +53,7 @@ class Bank(nn.Module):
         counts = labels.new_zeros(self.classes + 1).index_add_(0, labels, torch.ones_like(labels))
         ordered, order = labels.sort(stable=True)
         from_end = counts.cumsum(0)[ordered] - torch.arange(len(labels), device=labels.device)
-        self.written += counts[:-1]
+        self.written.add_(counts[:-1])
         position = (self.written[ordered.clamp(max=self.classes - 1)] - from_end) % self.size
         slots = (ordered * self.size + position).where(
             (from_end <= self.size) & (ordered < self.classes), len(self.rows) - 1

@@ -6,7 +6,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 
@@ -14,7 +13,7 @@ from imbtrain.batches import LabelSource, batch_labels
 from imbtrain.callbacks.base import Callback
 from imbtrain.callbacks.embedding.oversampler import Oversampler
 from imbtrain.callbacks.embedding.plans import Recipe, Synthetic
-from imbtrain.callbacks.embedding.refusals import check_supported
+from imbtrain.callbacks.embedding.refusals import as_row_loss, check_supported
 from imbtrain.callbacks.embedding.reports import plot_embeddings, summarise
 from imbtrain.callbacks.embedding.tap import HeadTap, Shadow
 from imbtrain.checks import IGNORE_INDEX, as_labels, check_count
@@ -40,7 +39,7 @@ class EmbeddingOversampling(Callback):
         weight: Of the synthetic loss, relative to the real one. At 0 only the offset is left.
         warmup: Batches before the first synthetic rows. The offset does not wait for it.
         loss: For the synthetic rows, in place of cross-entropy. It gets ``(rows, C)`` logits and
-            class indices, with its ``reduction`` set to ``"none"`` on a copy.
+            class indices, and must treat all classes alike.
         bank_size: Embeddings kept for each class.
         labels: Their key or position in the batch, or a function of the batch.
         ignore_index: Rows with this label are passed over.
@@ -67,11 +66,7 @@ class EmbeddingOversampling(Callback):
         self.warmup = check_count(warmup, "warmup", 0)
         self.bank_size = check_count(bank_size, "bank_size")
         self.seed = None if seed is None else check_count(seed, "seed", 0)
-        if loss is not None and not callable(loss):
-            raise TypeError(f"loss={loss!r} is not a loss. Pass a module, such as FocalLoss().")
-        self.loss = copy.copy(loss)
-        if hasattr(loss, "reduction"):
-            vars(self.loss)["reduction"] = "none"
+        self.loss = None if loss is None else as_row_loss(loss)
         self._state: Oversampler | None = None
         self._saved: list[dict[str, Any]] = []
         self._shadow: Shadow | None = None
@@ -102,18 +97,18 @@ class EmbeddingOversampling(Callback):
     def state_key(self) -> str:
         return f"{type(self).__name__}({self.head!r})"  # Lightning asks for it at every hook
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit" and trainer.global_step == 0:  # a checkpoint is loaded after this
             self._state, self._saved = None, []
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self._name, self._head = find_head(pl_module, self.head)
         self._rank = trainer.global_rank
         losses = [part for part in pl_module.modules() if isinstance(part, Loss)]
         self._real_loss = losses[0] if len(losses) == 1 else None
         others = [
             find_head(pl_module, other.head)[1]
-            for other in vars(trainer)["callbacks"]
+            for other in trainer.callbacks
             if isinstance(other, EmbeddingOversampling) and other is not self
         ]
         check_supported(trainer, pl_module, self._name, self._head, others)
@@ -121,14 +116,14 @@ class EmbeddingOversampling(Callback):
             self._state.to(pl_module.device).replan()
 
     def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
         self._release()
         self._labels = batch_labels(batch, self.labels)
         self._shadow = Shadow(pl_module, "training_step", self._training_step)
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         state, tap, drawn = self._state, self._tap, self._drawn
         self._release()
@@ -140,20 +135,16 @@ class EmbeddingOversampling(Callback):
         if trainer.log_every_n_steps and state.step % trainer.log_every_n_steps == 0:
             self._log(trainer)
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._release()  # a module that skips the rest of an epoch also skips on_train_batch_end
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._log(trainer)
 
-    def on_exception(
-        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
-    ) -> None:
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._release()
 
-    def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         """Lightning keeps only rank 0's callback state, so gather every rank's there."""
         states = self._saved
         if self._state is not None:
@@ -218,7 +209,7 @@ class EmbeddingOversampling(Callback):
             self._shadow.remove()
         self._shadow = self._tap = self._drawn = None
 
-    def _log(self, trainer: Trainer) -> None:
+    def _log(self, trainer: Any) -> None:
         if self._state is not None:
             figures = summarise(self._state.stats(), f"embedding/{self._name}")
             trainer.callback_metrics.update(figures)

@@ -57,7 +57,7 @@ class ClassMix(nn.Module):
         """Add what every rank has observed in the last ``steps`` steps."""
         self.totals[:2] *= (1 - 1 / COUNT_MEMORY) ** steps
         self.totals[2:] *= (1 - 1 / WEIGHT_MEMORY) ** steps
-        self.totals += sum_ranks(self.unshared)
+        self.totals.add_(sum_ranks(self.unshared))
         self.unshared.zero_()
 
     def balance(self, ratio: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:

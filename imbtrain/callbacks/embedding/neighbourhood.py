@@ -42,7 +42,7 @@ class Neighbourhood:
     def to_own_class(self, rows: Tensor, labels: Tensor) -> Tensor:
         """Distances to the slots of each row's class, ``(S, size)``."""
         apart = self.own.index_select(0, labels).sub_(self._keys(rows).unsqueeze(1))
-        distances = F.threshold_(torch.linalg.vector_norm(apart, dim=2), 0, COPY)
+        distances = torch.threshold_(torch.linalg.vector_norm(apart, dim=2), 0, COPY)
         return distances.add_(self.vacant.index_select(0, labels))
 
     def opposition(

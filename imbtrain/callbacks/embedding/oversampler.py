@@ -38,6 +38,8 @@ class Oversampler(nn.Module):
         real_loss: The module's loss, if it is one of this package's.
     """
 
+    real_loss: Loss | None
+
     def __init__(
         self,
         recipe: Recipe,

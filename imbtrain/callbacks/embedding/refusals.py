@@ -1,10 +1,28 @@
 """The set-ups that embedding oversampling cannot serve, known before the first batch."""
 
+import copy
+
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import nn
 
 SHARDING_STRATEGIES = {"FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"}
+
+
+def as_row_loss(loss: nn.Module) -> nn.Module:
+    """A copy of ``loss`` that gives one value a row."""
+    if not callable(loss):
+        raise TypeError(f"loss={loss!r} is not a loss. Pass a module, such as FocalLoss().")
+    shifts = (getattr(loss, name, None) for name in ("weight", "pos_weight", "log_shift"))
+    if any(shift is not None for shift in shifts) or getattr(loss, "label_smoothing", None):
+        raise ValueError(
+            f"loss={type(loss).__name__} has class weights, offsets or label smoothing, but the "
+            "synthetic rows already have the target mix. Keep those to the module's own loss."
+        )
+    loss = copy.copy(loss)
+    if hasattr(loss, "reduction"):
+        vars(loss)["reduction"] = "none"
+    return loss
 
 
 def check_supported(
