@@ -53,6 +53,7 @@ from .samplers import BalancedStream as BalancedStream
 from .samplers import BorderlineSMOTESampler as BorderlineSMOTESampler
 from .samplers import ClusterSampler as ClusterSampler
 from .samplers import DataLoader as DataLoader
+from .samplers import EpochSampler as EpochSampler
 from .samplers import HardNegativeSampler as HardNegativeSampler
 from .samplers import Interpolated as Interpolated
 from .samplers import OverSampler as OverSampler

@@ -12,6 +12,11 @@ LabelSource: TypeAlias = str | int | Callable[[Any], Tensor] | None
 LABEL_KEYS = ("labels", "label", "target", "y")
 
 
+def weight_source(given: LabelSource, datamodule: object) -> LabelSource:
+    """Where batches hold row weights: as ``given``, or else as their datamodule declares."""
+    return getattr(datamodule, "weight_position", None) if given is None else given
+
+
 def batch_labels(batch: Any, source: LabelSource = None) -> Tensor:
     """A batch's labels, in the shape and type that the batch holds them.
 

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import yaml
 from jsonargparse import ArgumentParser, DefaultHelpFormatter, set_loader
 
-from imbtrain.data.options import FileOptions
+from imbtrain.data.options import LISTS, FileOptions
 from imbtrain.experiment.config import (
     COMPONENTS,
     CompareConfig,
@@ -63,7 +63,7 @@ def main() -> None:
 def run(arguments: list[str]) -> None:
     """Carry out one command."""
     parser = _parser()
-    parsed = parser.instantiate_classes(parser.parse_args(_with_named_parts(arguments)))
+    parsed = parser.instantiate_classes(parser.parse_args(_spelled_out(arguments)))
     command, settings = parsed.subcommand, vars(parsed[parsed.subcommand])
     settings = {key: value for key, value in settings.items() if key != "config"}
     if command in ("predict", "evaluate"):
@@ -124,15 +124,22 @@ def _parser() -> ArgumentParser:
     return parser
 
 
-def _with_named_parts(arguments: list[str]) -> list[str]:
-    """Spell ``--sampler Name`` as a mapping, which ``--sampler.ratio`` can then add to."""
-    flags = {f"--{part}" for part in COMPONENTS}
+def _spelled_out(arguments: list[str]) -> list[str]:
+    """Spell out the short forms: a part's bare name, a list of one, and a bare ``--overwrite``.
+
+    The name becomes a mapping, which a flag such as ``--sampler.ratio`` can then add to.
+    """
+    parts = {f"--{part}" for part in COMPONENTS}
+    lists = {"--methods", *(f"--data.{name}" for name in LISTS)}
+    flags = parts | lists
     words = [w for a in arguments for w in (a.split("=", 1) if a.split("=")[0] in flags else [a])]
     spelled = []
     for before, word in pairwise(["", *words, "--"]):
         if before == "--overwrite" and word.startswith("--") and words[0] in ("fit", "compare"):
             spelled.append("true")
-        is_name = before in flags and word.replace(".", "_").isidentifier() and word != "null"
+        if before in lists and not word.startswith(("[", "{")):
+            word = f"[{word}]"
+        is_name = before in parts and word.replace(".", "_").isidentifier() and word != "null"
         spelled.append(f"{{use: {word}}}" if is_name else word)
     return spelled[:-1]
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 from torch.utils.hooks import RemovableHandle
 
-from imbtrain.batches import LabelSource
+from imbtrain.batches import LabelSource, weight_source
 from imbtrain.callbacks.base import Callback
 from imbtrain.callbacks.held_out import HeldOutPass, Scores, check_real_life_mix
 from imbtrain.callbacks.logit_tap import LogitTap
@@ -23,6 +23,7 @@ from imbtrain.decision import Calibrator, MinExpectedCost
 from imbtrain.functional.metrics import average_precision, mean_cost
 from imbtrain.heads import find_head
 from imbtrain.losses import Loss
+from imbtrain.samplers import EpochSampler
 
 
 class Calibrate(Callback):
@@ -152,6 +153,9 @@ class Calibrate(Callback):
         if trainer.val_dataloaders is None and loop._data_source.is_defined():
             loop.setup_data()  # Lightning would wait for the first validation
         self._loader(trainer)
+        for loader in CombinedLoader(trainer.train_dataloader).flattened:
+            if isinstance(sampler := getattr(loader, "sampler", None), EpochSampler):
+                sampler.check_dataset(loader.dataset)  # torch's own loader never shows it one
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, index: int) -> None:
         self._is_current = False
@@ -241,7 +245,8 @@ class Calibrate(Callback):
         return loaders[index]
 
     def _new_pass(self, trainer: Any) -> HeldOutPass:
-        return HeldOutPass(self._loader(trainer), self.labels, self._batch_costs, self.weights)
+        weights = weight_source(self.weights, trainer.datamodule)
+        return HeldOutPass(self._loader(trainer), self.labels, self._batch_costs, weights)
 
     def _refit(self, trainer: Any, pl_module: nn.Module) -> None:
         assert self._tap

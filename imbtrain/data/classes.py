@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from imbtrain.data.table import suggest
+from imbtrain.data.options import DataOptions
+from imbtrain.data.table import Table, suggest
 from imbtrain.data.values import Column, key_of, tidy
 
 MAX_CLASSES = 1_000
@@ -25,12 +26,15 @@ class Classes:
     merges_others: bool = False
 
     @classmethod
-    def fit(cls, spellings: pd.Series, target: str, positive: object = None) -> "Classes":
-        """From :func:`count_labels` of the column ``target``."""
+    def fit(cls, counts: pd.DataFrame, options: DataOptions) -> "Classes":
+        """From :func:`count_labels`."""
+        spellings, target, positive = counts["rows"], str(options.target), options.positive
         if len(spellings) > 10 * MAX_CLASSES:
             raise _not_classes(target, len(spellings))
         ranked = spellings.sort_index().sort_values(ascending=False, kind="stable")
-        sizes = ranked.groupby(key_of).sum()
+        totals = counts.groupby(key_of).sum()
+        totals = totals.loc[sorted(totals.index, key=_natural_order)]
+        sizes = totals["rows"]
         commonest = {key_of(name): tidy(name) for name in reversed(ranked.index)}
         names = [commonest[key] for key in sizes.index]
         if len(names) < 2:
@@ -47,8 +51,10 @@ class Classes:
                     f"{commonest[sizes.idxmin()]!r}. Correct it, or set data.positive."
                 )
             return cls(names)
-        rarer = int(sizes.iloc[1] <= sizes.iloc[0])
-        chosen = rarer if positive is None else cls(names).index(positive, "data.positive")
+        if positive is None:
+            chosen = cls(names)._rarer(totals["weight"], options)
+        else:
+            chosen = cls(names).index(positive, "data.positive")
         fewest = min(sizes.iloc[chosen], sizes.sum() - sizes.iloc[chosen])
         if fewest < _MIN_ROWS:
             raise ValueError(
@@ -85,10 +91,33 @@ class Classes:
             )
         return np.where(unknown, 0, labels)
 
+    def _rarer(self, weights: pd.Series, options: DataOptions) -> int:
+        """Which of two classes is the rarer in real life."""
+        if isinstance(options.true_rate, dict) and options.true_rate:
+            name, rate = next(iter(options.true_rate.items()))
+            return self.index(name, "data.true_rate") ^ (rate > 0.5)
+        # A log that was downsampled to near balance no longer shows which class is rare.
+        clear = 0.5 if options.true_rate else 0.9
+        if weights.min() < clear * weights.max():
+            return int(weights.argmin())
+        if "1" in weights.index:
+            return list(weights.index).index("1")
+        raise ValueError(
+            f"The classes {self.names} are too alike in size to tell which one to find. "
+            "Name it with data.positive."
+        )
 
-def count_labels(column: Column) -> pd.Series:
-    """How often each spelling of a label occurs. Counts of several chunks can be added."""
-    return column.cells[column.keys.notna()].value_counts().loc[lambda n: n > 0].rename(index=str)
+
+def count_labels(table: Table, options: DataOptions) -> pd.DataFrame:
+    """The ``rows`` and ``weight`` of each spelling of a label. Those of chunks can be added."""
+    column = table.column(options.target, "data.target")
+    weights = 1.0 if options.weight is None else table.numbers(options.weight, "data.weight")
+    cells = pd.DataFrame({"label": column.cells, "rows": 1, "weight": weights})
+    return cells[column.keys.notna()].groupby("label", observed=True).sum().rename(index=str)
+
+
+def _natural_order(key: str) -> tuple[float, str]:
+    return (int(key) if key.removeprefix("-").isdecimal() else np.inf, key)
 
 
 def _not_classes(target: str, count: int) -> ValueError:

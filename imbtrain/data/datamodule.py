@@ -9,11 +9,9 @@ from torch import Tensor
 from torch.utils.data import Sampler
 
 from imbtrain.data.options import CostOptions, DataOptions
-from imbtrain.data.rows import Rows
+from imbtrain.data.rows import Rows, scoring_batch_size
 from imbtrain.data.source import Source
 from imbtrain.samplers import DataLoader
-
-SCORING_CELLS = 2**21
 
 
 class TableDataModule(LightningDataModule):
@@ -31,6 +29,8 @@ class TableDataModule(LightningDataModule):
         train, val, test: The encoded :class:`Rows`.
         classes: The class names in index order.
         in_features: The width of ``x``.
+        weight_position: Where a batch holds row weights, if the options give any.
+            ``Classifier`` and ``Calibrate`` look here.
         notes: Which rows and columns were left out, and why.
     """
 
@@ -45,11 +45,17 @@ class TableDataModule(LightningDataModule):
         **options: Any,
     ) -> None:
         super().__init__()
+        if not isinstance(costs, CostOptions | None):
+            raise TypeError(
+                f"costs is a {type(costs).__name__}. Pass CostOptions here, or give a CostMatrix "
+                "to Calibrate."
+            )
         self.options = DataOptions(path=fspath(path), target=target, **options)
         splits = Source(self.options, costs or CostOptions(), seed).splits()
         assert splits.val
         self.schema, self.sampler = splits.schema, sampler
         self.train, self.val, self.test = splits.train, splits.val, splits.test
+        self.weight_position = None if self.train.weights is None else 2
         self.classes, self.notes = self.schema.classes.names, self.schema.notes
         self.num_classes, self.in_features = len(self.classes), self.schema.encoder.width
 
@@ -71,15 +77,11 @@ class TableDataModule(LightningDataModule):
 
 
 def training_loader(dataset: Any, sampler: Any, options: DataOptions) -> DataLoader:
-    shuffle = sampler is None
-    return DataLoader(
-        dataset, options.batch_size, shuffle, sampler, num_workers=options.num_workers
-    )
+    # Batch norm cannot train on a last batch of one row.
+    lone = len(dataset if sampler is None else sampler) % options.batch_size == 1
+    settings: dict[str, Any] = {"num_workers": options.num_workers, "drop_last": lone}
+    return DataLoader(dataset, options.batch_size, sampler is None, sampler, **settings)
 
 
 def scoring_loader(rows: Rows, *, costs: bool = False) -> DataLoader:
     return DataLoader(rows.dataset(costs=costs), scoring_batch_size(rows.x.shape[1]))
-
-
-def scoring_batch_size(width: int) -> int:
-    return max(64, min(8192, SCORING_CELLS // width))

@@ -1,6 +1,7 @@
 """Turn a table's columns into a matrix that a network can learn from."""
 
 import re
+import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -17,7 +18,8 @@ from imbtrain.data.values import Column
 MAX_LEVELS = 128
 MAX_SPARSE_COLUMNS = 100_000
 _FEW_VALUES = 20
-_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid)$)|[a-z]I[dD]$")
+_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid)$)|[a-z]I[dD]$|^index$")
+_INDEX_NAME = re.compile(r"__index_level_\d+__|Unnamed: \d+(\.\d+)?")
 _DAYS_IN_CYCLES = (365.2425, 7.0, 1.0)
 
 
@@ -27,11 +29,12 @@ class Feature:
 
     A number ``x`` becomes ``(asinh((x - centre) / scale) - shift) / spread``, which is linear
     near the middle and logarithmic in a heavy tail. A date is such a number of days, with its place
-    in the year, week and day. A category is one-hot over its commonest ``levels``.
+    in the year, week and day. A grade is a number with so few values that a new one, such as
+    ``4+``, is no error. A category is one-hot over its commonest ``levels``.
     """
 
     name: str
-    kind: Literal["number", "date", "category"]
+    kind: Literal["number", "grade", "date", "category"]
     centre: float = 0.0
     scale: float = 1.0
     shift: float = 0.0
@@ -54,10 +57,7 @@ class Feature:
             codes = keys.cat.set_categories(self.levels).cat.codes.to_numpy()
             out[np.flatnonzero(codes >= 0), codes[codes >= 0]] = 1
         else:
-            is_date = self.kind == "date"
-            values = (
-                table.column(self.name, role).days() if is_date else table.numbers(self.name, role)
-            )
+            values = self._values(table, role)
             missing = np.isnan(values)
             parts = [(self._squashed(values) - self.shift) / self.spread]
             for days in self.cycles:
@@ -67,12 +67,25 @@ class Feature:
         if self.marks_missing:
             out[:, -1] = missing
 
+    def _values(self, table: Table, role: str) -> NDArray[np.float64]:
+        if self.kind == "date":
+            return table.column(self.name, role).days(table.notation.day_first)
+        if self.kind == "number":
+            return table.numbers(self.name, role)
+        values, unread = table.column(self.name, role).numbers(table.notation.decimal)
+        if len(unread):
+            message = (
+                f"Column {self.name!r} holds the new value {unread.iloc[0]!r}, read as missing."
+            )
+            warnings.warn(message, stacklevel=1)
+        return values
+
     def _squashed(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
         return np.arcsinh(np.clip((values - self.centre) / self.scale, -1e30, 1e30))
 
     @classmethod
     def for_values(
-        cls, name: str, kind: Literal["number", "date"], values: NDArray[np.float64]
+        cls, name: str, kind: Literal["number", "grade", "date"], values: NDArray[np.float64]
     ) -> "Feature":
         known = values[~np.isnan(values)]
         centre = float(np.median(known))
@@ -166,18 +179,23 @@ class Encoder:
 def _fit_column(table: Table, name: str, categorical: bool, keep: bool) -> Feature | str:
     """A column's encoding, or the reason to leave it out."""
     column = table.column(name, "a feature")
+    if _INDEX_NAME.fullmatch(name) and not keep:
+        return "unnamed, such as a row index"
     if categorical or (_ID_NAME.search(name) and not keep):
         return _fit_category(column, keep or categorical)
     if not column.holds_numbers and column.looks_like_dates():
-        days = column.days()
+        days = column.days(table.notation.day_first)
         return (
             Feature.for_values(name, "date", days) if _varies(days) else _fit_category(column, keep)
         )
     if column.holds_words():
         return _fit_category(column, keep)
-    values, unread = column.numbers(table.decimal)
+    values, unread = column.numbers(table.notation.decimal)
     known = values[~np.isnan(values)]
-    if len(unread) and len(known) > len(unread) and len(np.unique(known)) > _FEW_VALUES:
+    distinct = len(np.unique(known))
+    # A few different words among many numbers are slips; many, as in ticket codes, are text.
+    slips = unread.nunique() <= max(_FEW_VALUES, len(known) / 20) and len(unread) < len(known)
+    if len(unread) and slips and distinct > _FEW_VALUES:
         raise column.refuse(
             unread,
             "a number",
@@ -188,7 +206,7 @@ def _fit_column(table: Table, name: str, categorical: bool, keep: bool) -> Featu
         return _fit_category(column, keep)
     if not keep and _counts_rows(values):
         return "an identifier"
-    return Feature.for_values(name, "number", values)
+    return Feature.for_values(name, "number" if distinct > _FEW_VALUES else "grade", values)
 
 
 def _fit_category(column: Column, keep: bool) -> Feature | str:

@@ -4,12 +4,14 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import duckdb
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 from python_calamine import CalamineError
 from scipy.sparse import csr_array
 
@@ -20,11 +22,18 @@ from imbtrain.data.table import CHUNK_CELLS, Table, check_names
 _PARQUET = {".parquet", ".pq"}
 _WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods"}
 _SVMLIGHT = {".svm", ".svmlight", ".libsvm"}
-_UNREADABLE = (duckdb.Error, pa.ArrowException, CalamineError, zipfile.BadZipFile, EOFError)
+_UNREADABLE = (
+    duckdb.Error,
+    pa.ArrowException,
+    CalamineError,
+    zipfile.BadZipFile,
+    EOFError,
+    OSError,
+)
 
 
 def is_parquet(path: str | Path) -> bool:
-    return Path(path).suffix.lower() in _PARQUET
+    return not _PARQUET.isdisjoint(map(str.lower, Path(path).suffixes))
 
 
 def read_table(path: str | Path, options: FileOptions, expected: Sequence[object]) -> Table:
@@ -57,7 +66,7 @@ def read_chunks(
         elif endings & _WORKBOOKS:
             tables = under_header(file, options, sheet_cells(file, options, expected), expected)
         else:
-            tables = under_header(file, options, csv_cells(file, options), expected)
+            tables = under_header(file, options, csv_cells(file, options, expected), expected)
         rows = 0
         for table in tables:
             if len(table):
@@ -104,14 +113,31 @@ def read_parquet(
 
 
 def _as_frame(batch: pa.RecordBatch) -> pd.DataFrame:
-    frame = batch.to_pandas(date_as_object=False, ignore_metadata=True)
-    for field in batch.schema:
-        if pa.types.is_nested(field.type):
-            frame[field.name] = frame[field.name].map(str)
-        elif pa.types.is_integer(field.type):
+    """A list of numbers in each row, such as an embedding, gives a column for each place."""
+    parts = []
+    for name, cells in zip(batch.schema.names, batch.columns, strict=True):
+        if _holds_vectors(cells):
+            values = cells.flatten().to_numpy(zero_copy_only=False)
+            parts.append(_numbered(name, values.reshape(len(cells), -1)))
+        elif pa.types.is_integer(cells.type):
             # With gaps they would become floats, and long ids would lose their last digits.
-            frame[field.name] = pd.arrays.ArrowExtensionArray(batch[field.name])
-    return frame
+            parts.append(pd.Series(pd.arrays.ArrowExtensionArray(cells), name=name))
+        else:
+            series = cells.to_pandas(date_as_object=False).rename(name)
+            parts.append(series.map(str, "ignore") if series.dtype == object else series)
+    return pd.concat(parts, axis=1)
+
+
+def _holds_vectors(cells: pa.Array) -> bool:
+    if not pa.types.is_floating(getattr(cells.type, "value_type", pa.null())):
+        return False
+    return pa.types.is_nested(cells.type) and len(cells.value_lengths().unique()) == 1
+
+
+def _numbered(name: str, array: NDArray[Any]) -> pd.DataFrame:
+    flat = array.reshape(len(array), np.prod(array.shape[1:], dtype=int))
+    names = [name] if flat.shape[1] == 1 else [f"{name}[{i}]" for i in range(flat.shape[1])]
+    return pd.DataFrame(flat, columns=names)
 
 
 def _read_arrays(file: Path, options: FileOptions) -> Iterator[Table]:
@@ -121,13 +147,9 @@ def _read_arrays(file: Path, options: FileOptions) -> Iterator[Table]:
     lengths = {name: len(array) for name, array in arrays.items()}
     if len(set(lengths.values())) != 1:
         raise ValueError(f"The arrays in {file} have lengths {lengths}. Give each one row a case.")
-    columns = []
-    for name, array in arrays.items():
-        flat = array.reshape(len(array), np.prod(array.shape[1:], dtype=int))
-        names = [name] if flat.shape[1] == 1 else [f"{name}[{i}]" for i in range(flat.shape[1])]
-        check_names(file, names)
-        columns.append(pd.DataFrame(flat, columns=names))
-    yield Table(str(file), pd.concat(columns, axis=1), options, positional=True)
+    frame = pd.concat([_numbered(name, array) for name, array in arrays.items()], axis=1)
+    check_names(file, frame.columns)
+    yield Table(str(file), frame, options, positional=True)
 
 
 def _read_svmlight(file: Path, options: FileOptions) -> Iterator[Table]:

@@ -1,7 +1,9 @@
 """Find the table in a grid of text cells, as a CSV file or a spreadsheet holds them."""
 
 import shutil
+import warnings
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,6 +20,16 @@ from imbtrain.data.table import CHUNK_CELLS, MAX_COLUMNS, Table, check_names, na
 from imbtrain.data.values import tidy
 
 _HEADER_SEARCH_ROWS = 50
+_CSV_SETTINGS: dict[str, Any] = {
+    "header": False,
+    "all_varchar": True,
+    "comment": "",
+    "quotechar": '"',  # the first quote may come after the rows that DuckDB samples
+    "escapechar": '"',
+    "null_padding": True,
+    "parallel": False,  # padding needs this where a cell holds a line break
+    "na_values": "\x1e",  # no real cell holds it, so that only padding is null
+}
 
 
 def sheet_cells(
@@ -38,7 +50,9 @@ def sheet_cells(
     yield sheets[names[0]]
 
 
-def csv_cells(file: Path, options: FileOptions) -> Iterator[pd.DataFrame]:
+def csv_cells(
+    file: Path, options: FileOptions, expected: Sequence[object]
+) -> Iterator[pd.DataFrame]:
     """A text file's cells in chunks. An empty cell is "", and one that a row lacks is null."""
     with TemporaryDirectory() as folder, duckdb.connect() as database:
         # DuckDB knows few encodings and compressions, and would take the path for a pattern.
@@ -53,12 +67,12 @@ def csv_cells(file: Path, options: FileOptions) -> Iterator[pd.DataFrame]:
             check_names(file, list(map(str, range(max(map(line.count, ",;\t|")) + 1))))
             copy.write(line)
             shutil.copyfileobj(source, copy)
-        settings: dict[str, Any] = {"header": False, "all_varchar": True, "comment": ""}
-        # No real cell holds the null marker, so that only padding is null.
-        settings |= {"null_padding": True, "parallel": False, "na_values": "\x1e"}
-        if options.separator is not None:
-            settings["sep"] = options.separator
-        cells = database.read_csv(str(plain), **settings)
+        read = partial(database.read_csv, str(plain), **_CSV_SETTINGS)
+        cells = read(sep=options.separator)
+        if options.separator is None and not _has_header(cells, expected):
+            # Decimal commas in every column can pass for the separator.
+            others = (read(sep=mark) for mark in ";\t" if mark in line)
+            cells = next((other for other in others if _has_header(other, expected)), cells)
         for batch in cells.to_arrow_reader(CHUNK_CELLS // len(cells.columns)):
             yield batch.to_pandas(types_mapper={pa.string(): pd.StringDtype("pyarrow")}.get)
 
@@ -67,26 +81,38 @@ def under_header(
     file: Path, options: FileOptions, grids: Iterator[pd.DataFrame], expected: Sequence[object]
 ) -> Iterator[Table]:
     """The rows below the header, less the empty ones."""
-    top = _without_empty_rows(next(grids, pd.DataFrame()))
+    first = next(grids, pd.DataFrame())
+    top = _without_empty_rows(first)
     if top.empty:
         return
     rows = _top_rows(top)
     at = _header_row(rows, expected)
     header = [""] * int(top.notna().sum(axis=1).median()) if at is None else rows[at]
-    names = [name or f"column{i + 1}" for i, name in enumerate(header)]
+    blank = "column{}" if at is None else "Unnamed: {}"
+    names = [name or blank.format(i + 1) for i, name in enumerate(header)]
     if at is None and set(map(name_key, expected)).isdisjoint(names):
         raise ValueError(
             f"{file} has no column {str(expected[0])!r}. "
-            f"{suggest(expected[0], max(rows, key=lambda row: sum(map(bool, row))))} If the file "
+            f"{suggest(expected[0], max(rows, key=_filled))} If the file "
             f"has no header, its columns are named column1 to column{len(names)}."
         )
     check_names(file, names)
     # A separator at the end of the header need not be repeated in the rows.
     needed = max((i + 1 for i, name in enumerate(header) if name), default=len(names))
-    for grid in chain([top if at is None else top.iloc[at + 1 :]], map(_without_empty_rows, grids)):
+    for whole in chain([first if at is None else first[first.index > top.index[at]]], grids):
+        grid = _without_empty_rows(whole)
+        emptied = whole.drop(grid.index).iloc[:, needed - 1].dropna().index
+        if len(grid) and (emptied < grid.index[-1]).any():
+            warnings.warn(
+                f"{file} has empty rows between its data, which are skipped.", stacklevel=1
+            )
         _check_widths(file, grid, needed, len(names))
         frame = grid.iloc[:, : len(names)].set_axis(names, axis=1)
         yield Table(str(file), frame, options, positional=at is None)
+
+
+def _has_header(cells: duckdb.DuckDBPyRelation, expected: Sequence[object]) -> bool:
+    return _header_row(_top_rows(cells.limit(_HEADER_SEARCH_ROWS).df()), expected) is not None
 
 
 def _top_rows(grid: pd.DataFrame) -> list[list[str]]:
@@ -95,10 +121,14 @@ def _top_rows(grid: pd.DataFrame) -> list[list[str]]:
 
 
 def _header_row(rows: list[list[str]], expected: Sequence[object]) -> int | None:
-    """A title can hold a column's name too, but fills fewer cells than the header does."""
-    wanted = set(map(name_key, expected))
-    filled = [sum(map(bool, row)) * bool(wanted & set(map(name_key, row))) for row in rows]
-    return int(np.argmax(filled)) if any(filled) else None
+    """The first row with the most ``expected`` names. A title can hold one, but fills few cells."""
+    wanted, widest = set(map(name_key, expected)), max(map(_filled, rows), default=0)
+    ranks = [(len(wanted & set(map(name_key, row))), 2 * _filled(row) > widest) for row in rows]
+    return ranks.index(max(ranks)) if rows and max(ranks)[0] else None
+
+
+def _filled(row: list[str]) -> int:
+    return sum(map(bool, row))
 
 
 def _without_empty_rows(grid: pd.DataFrame) -> pd.DataFrame:

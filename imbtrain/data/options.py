@@ -5,6 +5,7 @@ from typing import Literal
 
 Name = str | int | bool  # YAML reads a name such as 1 or true as a number or a boolean
 Cost = float | str
+LISTS = {"missing", "keep", "drop", "categorical"}  # for these, one value needs no brackets
 
 
 @dataclass
@@ -26,6 +27,11 @@ class FileOptions:
     day_first: bool | None = None
     sheet: Name | None = None
     missing: list[Name | float] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        for name in LISTS & vars(self).keys():
+            if isinstance(value := getattr(self, name), Name | float):
+                setattr(self, name, [value])
 
 
 @dataclass

@@ -1,10 +1,11 @@
 """Costs as a config writes them: numbers and column names, by action and class name."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from imbtrain.costs import CostMatrix
 from imbtrain.data.classes import Classes
@@ -19,10 +20,12 @@ class Pricing:
 
     Attributes:
         assumed: Whether no costs were given, so that errors cost the inverse of class shares.
+        typical: For each column that is known only afterwards, what decisions take it to be.
     """
 
     actions: dict[str, list[Cost]]
     assumed: bool = False
+    typical: dict[str, float] = field(default_factory=dict)
 
     @classmethod
     def fit(cls, options: CostOptions, classes: Classes, shares: ArrayLike) -> "Pricing":
@@ -51,15 +54,42 @@ class Pricing:
         cells = (cost for row in self.actions.values() for cost in row)
         return list(dict.fromkeys(cost for cost in cells if isinstance(cost, str)))
 
-    def matrix(self, table: Table | None = None) -> CostMatrix:
-        """The costs, row by row if any comes from a column of ``table``."""
-        if self.columns and table is None:
-            raise ValueError(f"costs names the column {self.columns[0]!r}, but there is no table.")
-        values = {
-            name: table.numbers(name, "a cost", complete=True)
-            for name in self.columns
-            if table is not None
-        }
+    def learn_typical(self, table: Table, labels: NDArray[np.int64]) -> None:
+        """Find the columns that hold realised costs, such as a loss that is 0 without fraud.
+
+        Deciding on one would read the label from it, so decisions use its mean instead.
+        """
+        for name in self.columns:
+            priced = [i for row in self.actions.values() for i, c in enumerate(row) if c == name]
+            values, applies = table.numbers(name, "a cost"), np.isin(labels, priced)
+            own, others = values[applies], np.unique(np.nan_to_num(values[~applies]))
+            if len(others) == 1 and np.isfinite(own).all() and (own != others[0]).any():
+                self.typical[name] = float(own.mean())
+
+    def foreseen(self, costs: CostMatrix) -> CostMatrix:
+        """``costs`` as they can be known when deciding."""
+        if not self.typical:
+            return costs
+        table = costs.by_action.clone()
+        for action, row in enumerate(self.actions.values()):
+            for label, cost in enumerate(row):
+                if cost in self.typical:
+                    table[..., action, label] = self.typical[cost]
+        return CostMatrix(table, rows="predicted", actions=costs.actions)
+
+    def matrix(self, table: Table | None = None, *, realised: bool = True) -> CostMatrix:
+        """The costs, row by row if any comes from a column of ``table``.
+
+        Without ``realised``, the columns that are known only afterwards are not read.
+        """
+        values: dict[str, Any] = dict(self.typical)
+        for name in self.columns:
+            if table is None:
+                raise ValueError(f"costs names the column {name!r}, but there is no table.")
+            if name not in self.typical:
+                values[name] = table.numbers(name, "a cost", complete=True)
+            elif realised:
+                values[name] = np.nan_to_num(table.numbers(name, "a cost"), nan=self.typical[name])
         return CostMatrix.from_actions(
             {
                 action: [values[cost] if isinstance(cost, str) else cost for cost in row]

@@ -12,6 +12,8 @@ from torch.utils.data import Dataset, TensorDataset
 
 from imbtrain.costs import CostMatrix
 
+_SCORING_CELLS = 2**21
+
 
 @dataclass
 class Rows:
@@ -73,3 +75,7 @@ class SparseDataset(Dataset[Any]):
 def batch_costs(batch: Any) -> CostMatrix:
     """The costs in a batch of :meth:`Rows.dataset`."""
     return CostMatrix(next(item for item in batch if item.ndim == 3), rows="predicted")
+
+
+def scoring_batch_size(width: int) -> int:
+    return max(64, min(8192, _SCORING_CELLS // width))

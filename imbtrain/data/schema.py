@@ -1,7 +1,8 @@
 """All that a run learnt about its table, so that later files are read the same way."""
 
+import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from imbtrain.data.files import read_chunks, read_table
 from imbtrain.data.options import CostOptions, DataOptions, FileOptions
 from imbtrain.data.pricing import Pricing
 from imbtrain.data.rows import Rows
-from imbtrain.data.table import Table
+from imbtrain.data.table import Notation, Table
 
 
 @dataclass
@@ -31,7 +32,12 @@ class Labelled:
         if (labels < 0).any():
             table, labels = table.take(np.flatnonzero(labels >= 0)), labels[labels >= 0]
         weights = None
-        if options.weight is not None:
+        if options.weight is not None and not table.has(options.weight):
+            message = (
+                f"{table.source} has no weights in {options.weight!r}, so each row counts once."
+            )
+            warnings.warn(message, stacklevel=1)
+        elif options.weight is not None:
             weights = table.numbers(options.weight, "data.weight", complete=True)
             if (weights <= 0).any():
                 column = table.column(options.weight, "data.weight")
@@ -60,6 +66,7 @@ class Schema:
         columns: Every column of the training file, in order.
         plain_actions: The action that each class calls for when it is taken as certain.
         notes: What a user should know about how the table was read.
+        notation: That of the training file, for a later file that shows none.
     """
 
     options: DataOptions
@@ -70,6 +77,7 @@ class Schema:
     encoder: Encoder
     columns: list[str]
     notes: list[str]
+    notation: Notation = field(default_factory=Notation)
 
     @classmethod
     def fit(
@@ -79,6 +87,7 @@ class Schema:
         table = train.table
         shares = np.bincount(train.labels, train.real_life_weights(classes, options), len(classes))
         pricing = Pricing.fit(costs, classes, shares)
+        pricing.learn_typical(table, train.labels)
         plain_actions = pricing.plain_actions(classes, pricing.matrix(table))
         keep, drop, categorical = (
             {table.find(name, f"data.{role}") for name in getattr(options, role)}
@@ -94,18 +103,16 @@ class Schema:
         encoder, left_out = Encoder.fit(table, names, categorical, keep)
         left_out |= dict.fromkeys(sorted(leaky), "a cost, which could leak the label")
         notes = _left_out_notes(left_out)
+        notes += [
+            f"The cost {name!r} is filled in only once the outcome is known, so decisions take it "
+            f"as its mean, {mean:.4g}. A column of what each row would cost decides better."
+            for name, mean in pricing.typical.items()
+        ]
         if not encoder.width:
             raise ValueError(f"{table.source} has no column to learn from. {' '.join(notes)}")
-        columns = list(table.frame.columns)
+        columns, rates = list(table.frame.columns), (shares / shares.sum()).tolist()
         return cls(
-            options,
-            classes,
-            (shares / shares.sum()).tolist(),
-            pricing,
-            plain_actions,
-            encoder,
-            columns,
-            notes,
+            options, classes, rates, pricing, plain_actions, encoder, columns, notes, table.notation
         )
 
     def state(self) -> dict[str, Any]:
@@ -118,6 +125,7 @@ class Schema:
             "options": DataOptions(**state["options"]),
             "classes": Classes(**state["classes"]),
             "pricing": Pricing(**state["pricing"]),
+            "notation": Notation(*state["notation"]),
             "encoder": Encoder.from_state(state["encoder"]),
         }
         return cls(**state | parts)
@@ -154,6 +162,7 @@ class Schema:
 
     def _aligned(self, table: Table) -> Table:
         """Where columns are known by position only, one too many or few would shift them all."""
+        table.usual = self.notation
         if not table.positional:
             return table
         found, known = list(table.frame.columns), self.columns

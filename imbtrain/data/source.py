@@ -56,8 +56,7 @@ class Source:
         options.check()
         self.options, self.costs, self.seed = options, costs, seed
         table = read_table(str(options.path), options, [options.target])
-        target = table.column(options.target, "data.target")
-        self.classes = Classes.fit(count_labels(target), target.name, options.positive)
+        self.classes = Classes.fit(count_labels(table, options), options)
         self.all = Labelled.of(table, self.classes, options)
         self.notes = unlabelled_note(len(table) - len(self.all.labels))
         self.groups = self.times = None
@@ -123,7 +122,7 @@ def time_values(table: Table, name: object) -> NDArray[np.float64]:
     column = table.column(name, "data.time")
     if column.holds_numbers or not column.looks_like_dates():
         return table.numbers(name, "data.time", complete=True)
-    days = column.days()
+    days = column.days(table.notation.day_first)
     if np.isnan(days).any():
         raise column.refuse(column.cells[np.isnan(days)], "a date (data.time)", "Fill it in.")
     return days

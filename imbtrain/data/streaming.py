@@ -17,7 +17,8 @@ from imbtrain.data.files import is_parquet, read_chunks, read_parquet, readable
 from imbtrain.data.options import CostOptions, DataOptions
 from imbtrain.data.schema import Labelled, Schema
 from imbtrain.data.source import Splits, time_values, unlabelled_note
-from imbtrain.data.table import Table
+from imbtrain.data.table import Notation, Table
+from imbtrain.data.values import Column
 from imbtrain.seeding import derive_seed
 
 LOADED_CELLS = 2**27  # 1 GB as float64
@@ -45,21 +46,21 @@ class StreamSource:
 
     def __init__(self, options: DataOptions, costs: CostOptions, seed: int) -> None:
         self.options, self.costs, self.seed = options, costs, seed
+        self._notation: Notation | None = None
         counts, times, rows = [], [], 0
         self._file, self._rng = Path(str(options.path)).expanduser(), np.random.default_rng(seed)
         for table in read_chunks(self._file, options, [options.target]):
-            target = table.column(options.target, "data.target")
-            counts.append(count_labels(target))
+            table.settled = self._notation = self._notation or table.notation
+            counts.append(count_labels(table, options))
             rows += len(table)
             if options.time is not None:
                 times.append(time_values(table, options.time)[::100].copy())
-        spellings = reduce(lambda a, b: a.add(b, fill_value=0), counts)
-        self.classes = Classes.fit(spellings, target.name, options.positive)
+        totals = reduce(lambda a, b: a.add(b, fill_value=0), counts)
+        self.classes, spellings = Classes.fit(totals, options), totals["rows"]
         self._labelled = int(spellings.sum())
         self.notes = unlabelled_note(rows - self._labelled)
-        labels = self.classes.encode(replace(target, cells=spellings.index.to_series()))
+        labels = self.classes.encode(Column("target", spellings.index.to_series(), options))
         self._sizes = np.bincount(labels, spellings, len(self.classes))
-        self._reading = replace(options, decimal=table.decimal)  # so that it is found only once
         self._sample_rows = _SAMPLE_CELLS // table.frame.shape[1]
         test = 0 if options.test_path else options.test_size
         val = 0 if options.val_path else options.val_size * (1 - test)
@@ -121,7 +122,8 @@ class StreamSource:
         self, shuffle: np.random.Generator | None = None
     ) -> Iterator[tuple[Labelled, NDArray[np.intp]]]:
         """Each chunk, with each row's part: 0 to train, 1 to validate, 2 to test."""
-        for table in read_parquet(self._file, self._reading, shuffle):
+        for table in read_parquet(self._file, self.options, shuffle):
+            table.settled = self._notation
             rows = Labelled.of(table, self.classes, self.options)
             yield rows, np.searchsorted(self._cuts, self._positions(rows.table))
 

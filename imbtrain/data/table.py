@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -44,12 +45,21 @@ def check_names(file: Path, names: Sequence[str]) -> None:
         raise ValueError(f"{file} has two columns named {repeated[0]!r}. Rename or remove one.")
 
 
+class Notation(NamedTuple):
+    """How a file writes numbers and dates; None where nothing shows it."""
+
+    decimal: str | None = None
+    day_first: bool | None = None
+
+
 @dataclass
 class Table:
     """Named columns, indexed by data row from 1, and the unnamed features of a sparse file.
 
     Attributes:
         positional: Whether the file gave the columns no names, so that their order counts.
+        usual: The notation to assume where the file shows none.
+        settled: The notation, once it is known.
     """
 
     source: str
@@ -57,21 +67,24 @@ class Table:
     options: FileOptions
     sparse: csr_array | None = None
     positional: bool = False
-    _decimal: str | None = field(default=None, repr=False)
+    usual: Notation = field(default_factory=Notation)
+    settled: Notation | None = None
 
     def __len__(self) -> int:
         return len(self.frame)
 
     def take(self, rows: NDArray[np.intp]) -> "Table":
         sparse = None if self.sparse is None else self.sparse[rows]
-        frame = self.frame.iloc[rows]
-        return Table(self.source, frame, self.options, sparse, self.positional, self.decimal)
+        return replace(self, frame=self.frame.iloc[rows], sparse=sparse, settled=self.notation)
+
+    def has(self, name: object) -> bool:
+        return name_key(name) in self._spellings
 
     def find(self, name: object, role: str) -> str:
         """This file's spelling of the column ``name``, which the setting ``role`` asked for."""
         if str(name) in self.frame.columns:
             return str(name)
-        if name_key(name) not in self._spellings:
+        if not self.has(name):
             raise ValueError(
                 f"{self.source} has no column {str(name)!r} ({role}). "
                 + suggest(name, self.frame.columns)
@@ -85,7 +98,7 @@ class Table:
     def numbers(self, name: object, role: str, *, complete: bool = False) -> NDArray[np.float64]:
         """A column that must hold numbers, and if ``complete`` no gaps."""
         column = self.column(name, role)
-        values, unread = column.numbers("." if column.holds_numbers else self.decimal)
+        values, unread = column.numbers(self.notation.decimal)
         if len(unread):
             raise column.refuse(
                 unread,
@@ -97,27 +110,22 @@ class Table:
         return values
 
     @property
-    def decimal(self) -> str:
-        """The decimal mark. One column that shows it settles it for the others."""
-        if self._decimal is None:
-            self._decimal = self.options.decimal or self._shown_decimal()
-        return self._decimal
-
-    def _shown_decimal(self) -> str:
-        columns = [Column(name, cells, self.options) for name, cells in self.frame.items()]
-        shown = [mark for c in columns if len(marks := c.decimal_marks()) == 1 for mark in marks]
-        if shown:
-            return max(".,", key=shown.count)
-        for column in columns:
-            if column.has_grouped_commas():
-                raise column.refuse(
-                    column.cells[column.cells.astype(str).str.contains(",")],
-                    "a number with only one reading",
-                    "Pass --data.decimal , if that comma is a decimal mark, or else "
-                    "--data.decimal .",
-                )
-        return "."
+    def notation(self) -> Notation:
+        """What the options say, else what most columns show, else what is usual."""
+        if self.settled is None:
+            columns = [Column(name, cells, self.options) for name, cells in self.frame.items()]
+            decimal, day_first = self.options.decimal, self.options.day_first
+            if day_first is None:
+                day_first = _commonest(map(Column.shown_day_first, columns), self.usual.day_first)
+            mark = decimal or _commonest(map(Column.shown_decimal, columns), self.usual.decimal)
+            self.settled = Notation(mark, day_first)
+        return self.settled
 
     @cached_property
     def _spellings(self) -> dict[str, str]:
         return {name_key(name): name for name in self.frame.columns}
+
+
+def _commonest(clues: Iterable[Any], otherwise: Any) -> Any:
+    counts = Counter(clue for clue in clues if clue is not None)
+    return counts.most_common(1)[0][0] if counts else otherwise

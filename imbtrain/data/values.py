@@ -19,6 +19,9 @@ from imbtrain.data.options import FileOptions
 MISSING = ("", "?", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "\\n")
 # As categories these can mean something; among numbers or dates they cannot.
 NO_VALUE = ("none", "-", "--", ".", "\N{EN DASH}", "\N{EM DASH}", "#div/0!", "#value!", "#num!")
+_DATE = (
+    r"^\d{4}-\d\d|\d[/-]\d\d?[/-]\d\d|\d\d\.\d\d\.\d\d|\.\d{4}|\d.*[a-z]{3}.*\d\d|^[a-z]{3}.*\d{4}"
+)
 BOOLEANS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
 
@@ -40,10 +43,8 @@ def key_of(value: object) -> str:
 
 
 def _number_pattern(decimal: str) -> str:
-    point, group = (
-        re.escape(decimal),
-        "[ '\N{RIGHT SINGLE QUOTATION MARK}" + ",.".strip(decimal) + "]",
-    )
+    point = re.escape(decimal)
+    group = "[ '\N{RIGHT SINGLE QUOTATION MARK}" + ",.".strip(decimal) + "]"
     whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:{group}\d{{2,3}})*{group}\d{{3}})"
     return rf"[+-]?(?:(?:{whole}(?:{point}\d*)?|{point}\d+)(?:e[+-]?\d+)?|inf|infinity)"
 
@@ -70,9 +71,15 @@ class Column:
         categories = pd.Categorical.from_codes(np.append(merged, -1)[codes], names)
         return pd.Series(categories, index=self.cells.index)
 
-    def numbers(self, decimal: str) -> tuple[NDArray[np.float64], pd.Series]:
+    def numbers(self, decimal: str | None) -> tuple[NDArray[np.float64], pd.Series]:
         """The values (NaN where missing), and the cells that are not numbers."""
-        unread = self.cells.iloc[:0]
+        if decimal is None and self._has_grouped_commas():
+            raise self.refuse(
+                self.cells[self._figures.str.contains(",").fillna(False)],
+                "a number with only one reading",
+                "Pass --data.decimal , if that comma is a decimal mark, or else --data.decimal .",
+            )
+        decimal, unread = decimal or ".", self.cells.iloc[:0]
         if self.holds_numbers:
             values = self.cells.to_numpy(np.float64, na_value=np.nan)
         elif decimal == "." and self._plain is not None:
@@ -86,21 +93,22 @@ class Column:
         codes = [code for code in self.options.missing if not isinstance(code, str)]
         return np.where(np.isfinite(values) & ~np.isin(values, codes), values, np.nan), unread
 
-    def decimal_marks(self) -> set[str]:
-        """The decimal marks that this column's numbers allow; both if it holds no clue."""
+    def shown_decimal(self) -> str | None:
+        """The decimal mark, if only one fits this column's numbers."""
         if self.holds_numbers:
-            return {".", ","}
+            return None
         sample = self._sample._figures
         marked = sample[sample.str.contains("[.,]").fillna(False)]
-        fits = {mark for mark in ".," if marked.str.fullmatch(_number_pattern(mark)).all()}
-        return fits or {".", ","}
+        fits = [mark for mark in ".," if marked.str.fullmatch(_number_pattern(mark)).all()]
+        return fits[0] if len(fits) == 1 else None
 
-    def has_grouped_commas(self) -> bool:
-        """Whether this column holds numbers such as 1,234, which either mark could explain."""
-        if self.holds_numbers:
-            return False
-        sample = self._sample
-        return bool(sample._figures.str.contains(",").any()) and sample.numbers(",")[1].empty
+    def shown_day_first(self) -> bool | None:
+        """Whether the day comes first, if only one order fits this column's dates."""
+        if self.holds_numbers or not self.looks_like_dates():
+            return None
+        pairs = self._sample._text.str.extract(r"^(\d\d?)[-/.](\d\d?)[-/.]").dropna().astype(int)
+        first, second = (pairs > 12).any()
+        return None if first == second else bool(first)
 
     def holds_words(self) -> bool:
         """Whether every cell starts with a letter. Yes and no do, although they read as numbers."""
@@ -110,17 +118,17 @@ class Column:
         if types.is_datetime64_any_dtype(self.cells):
             return True
         first = self._sample._text.dropna().head(20)
-        dated = first.str.contains(r"\d[-/.]\d+[-/.]\d|\d.*[a-z]{3}.*\d\d|^[a-z]{3}.*\d.*\d{4}")
+        dated = first.str.contains(_DATE)
         if first.empty or not dated.all():
             return False
         return any(self._parse_dates(first, order).notna().all() for order in (False, True))
 
-    def days(self) -> NDArray[np.float64]:
+    def days(self, day_first: bool | None) -> NDArray[np.float64]:
         """Dates as days since 1970 in UTC, NaN where missing."""
         if types.is_datetime64_any_dtype(self.cells):
             stamps = pd.to_datetime(self.cells, utc=True)
         else:
-            stamps = self._dates_from_text()
+            stamps = self._dates_from_text(day_first)
         return ((stamps - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)).to_numpy(np.float64)
 
     def refuse(self, cells: pd.Series, expected: str, remedy: str) -> ValueError:
@@ -161,8 +169,14 @@ class Column:
         text = text.str.replace(r"^\((.+)\)$", r"-\1", regex=True)
         return text.str.replace(r"^(.+)-$", r"-\1", regex=True).replace(BOOLEANS)
 
-    def _dates_from_text(self) -> pd.Series:
-        text, day_first = self._text, self.options.day_first
+    def _has_grouped_commas(self) -> bool:
+        """Whether this column holds numbers such as 1,234, which either mark could explain."""
+        if self.holds_numbers or self._plain is not None:
+            return False
+        return bool(self._figures.str.contains(",").any()) and self.numbers(",")[1].empty
+
+    def _dates_from_text(self, day_first: bool | None) -> pd.Series:
+        text = self._text
         orders = [False, True] if day_first is None else [day_first]
         readings = [self._parse_dates(text, order) for order in orders]
         whole = [dates for dates in readings if dates.count() == text.count()]

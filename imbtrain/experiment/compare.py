@@ -57,6 +57,10 @@ def compare(config: CompareConfig) -> None:
     out = output_folder(config, "-compare")
     with staged(out, COMPARE_FILES, config.overwrite) as stage:
         folds = Folds(config)
+        if len(names := folds.schema.classes.names) == 2:
+            say(f"The positive class is {names[1]!r}.")
+        if config.data.test_path:
+            say("data.test_path is kept unseen, for the fit that follows.")
         for note in folds.schema.notes:
             say(note)
         trials, failures = [], {}

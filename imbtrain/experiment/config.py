@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from imbtrain.data.options import CostOptions, DataOptions
+from imbtrain.data.options import LISTS, CostOptions, DataOptions
 
 # A name, or a mapping with that name under "use" beside the constructor's arguments.
 Component = dict[str, Any] | str
@@ -145,6 +145,8 @@ def load_yaml(text: str) -> Any:
         for part in COMPONENTS:
             if isinstance(value.get(part), str):
                 value[part] = as_spec(value[part])
+        if isinstance(data := value.get("data"), dict):
+            data |= {k: [v] for k, v in data.items() if k in LISTS and not isinstance(v, list)}
     return value
 
 

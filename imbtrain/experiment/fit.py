@@ -17,7 +17,7 @@ from imbtrain.experiment.config import Experiment, FitConfig, repeatable
 from imbtrain.experiment.outcome import Outcome
 from imbtrain.experiment.own_data import train_on_datamodule
 from imbtrain.experiment.progress import say
-from imbtrain.experiment.report import write_report
+from imbtrain.experiment.report import REPORT_FILES, write_report
 from imbtrain.experiment.run import Run
 from imbtrain.experiment.store import RUN_FILES, output_folder, resumable, save_run, staged
 from imbtrain.experiment.summary import scores_grid, sentence, show
@@ -50,6 +50,9 @@ def fit(config: FitConfig) -> None:
                 assert isinstance(source, Source)
                 figures["bias_variance"] = bias_and_variance(config, source)
             write_report(stage / "result", f"Test result of {out.name}", figures, outcome)
+    for name in REPORT_FILES:  # they describe the model that was replaced
+        for stale in out.glob(f"evaluation-*/{name}") if config.overwrite else ():
+            stale.unlink()
     if outcome:
         show(scores_grid(figures), figures["summary"], *outcome.caveats())
     print(f"Saved the run in {out}" + (", with report.html." if outcome else ". No test rows."))

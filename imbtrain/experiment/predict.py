@@ -64,7 +64,7 @@ def evaluate(
     from imbtrain.experiment.summary import scores_grid, sentence, show
 
     loaded, name = _for_tables(run, trust), Path(path).name
-    folder = Path(out).expanduser() if out else Path(run, f"evaluation-{name.split('.')[0]}")
+    folder = Path(out).expanduser() if out else Path(run, f"evaluation-{Path(path).stem}")
     with staged(folder, REPORT_FILES, overwrite) as stage:
         outcome, unlabelled = loaded.outcome_of_file(path, data)
         figures, notes = outcome.figures(), unlabelled_note(unlabelled) + outcome.caveats()

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 
 from imbtrain.checks import as_logits
 from imbtrain.costs import CostMatrix
-from imbtrain.data.datamodule import scoring_batch_size
 from imbtrain.data.options import FileOptions, Name
-from imbtrain.data.rows import Rows
+from imbtrain.data.rows import Rows, scoring_batch_size
 from imbtrain.data.schema import Labelled, Schema
 from imbtrain.data.source import group_codes
 from imbtrain.data.table import Table
@@ -96,7 +95,7 @@ class Run(nn.Module):
         """Decide by the run's rule. ``table`` holds the column that a budget goes by."""
         if not self.blueprint.calibrated:
             return Decisions(logits[:, self.schema.plain_actions].softmax(1), logits.argmax(1))
-        probs = self.calibrator(logits)
+        probs, costs = self.calibrator(logits), self.schema.pricing.foreseen(costs)
         if isinstance(self.rule, BestThreshold | RecallFloor):
             return Decisions(probs, torch.tensor(self.schema.plain_actions)[self.rule(probs)])
         if self.budget_column is None:
@@ -118,7 +117,7 @@ class Run(nn.Module):
     ) -> Iterator[pd.DataFrame]:
         """The ``carry`` columns, probabilities, decision and expected cost of a file's rows."""
         for table in self._tables(path, options):
-            costs = self.schema.pricing.matrix(table)
+            costs = self.schema.pricing.matrix(table, realised=False)
             scores, actions = self.decide(
                 self.logits(self.schema.encoder.encode(table)), costs, table
             )

@@ -33,11 +33,15 @@ ConfigT = TypeVar("ConfigT", bound=Experiment)
 MAX_STEPS = 30_000
 _LEAST_GAIN = 1e-3  # of the log loss that the class shares alone would give
 _ONE_NETWORK = ("loss", "sampler", "resampler", "optimizer", "module", "callbacks")
+_DEFAULT_PARTS = {"network": "MLP", "optimizer": "AdamW", "loss": "Loss", "ensemble": "TableModel"}
 METHOD_PARTS = ("loss", "sampler", "resampler", "callbacks", "module", "ensemble")
 
 
 def resolved(config: ConfigT, *, tabular: bool = True) -> ConfigT:
     """``config`` with its default model named, if its parts fit together."""
+    for part, name in _DEFAULT_PARTS.items():
+        if isinstance(spec := getattr(config, part), dict):
+            config = replace(config, **{part: {"use": name} | spec})  # type: ignore[arg-type]
     if tabular and not config.named("network", "ensemble", *_ONE_NETWORK):
         config = replace(config, ensemble="TableModel")
     elif not config.named("network", "ensemble", "module"):
@@ -100,6 +104,7 @@ def train(config: Experiment, splits: Splits, workspace: Path, *, quiet: bool = 
         assert val
         priced = not run.blueprint.calibrated and rows.costs.per_example
         feed = training_feed(config, splits, costs=priced)
+        weighted = rows.weights is not None and not splits.stream
         val_costs = val.costs.per_example and not config.module
         calibrate = Calibrate(
             costs=batch_costs if val_costs else None if val.costs.per_example else val.costs,
@@ -109,7 +114,7 @@ def train(config: Experiment, splits: Splits, workspace: Path, *, quiet: bool = 
         fit_module(
             config,
             run,
-            as_module(config, run, feed.counts, rows.costs),
+            as_module(config, run, feed.counts, rows.costs, weighted),
             calibrate,
             workspace,
             {"val_check_interval": feed.interval, "check_val_every_n_epoch": None},
@@ -133,7 +138,9 @@ def head_name(config: Experiment) -> str | None:
     return config.head if config.module else "network"
 
 
-def as_module(config: Experiment, run: Run, counts: Tensor | None, costs: CostMatrix) -> Any:
+def as_module(
+    config: Experiment, run: Run, counts: Tensor | None, costs: CostMatrix, weighted: bool = False
+) -> Any:
     """The LightningModule that trains the run's model."""
     if config.module:
         return run.model
@@ -142,12 +149,15 @@ def as_module(config: Experiment, run: Run, counts: Tensor | None, costs: CostMa
         supplied["unit"] = float(regrets(costs.by_action).mean())
     else:
         supplied["costs"] = costs
-    loss = config.loss and build(config.loss, "loss", supplied)
+    spec = as_spec(config.loss or "Loss")
+    spec |= {key: torch.tensor(spec[key]).float() for key in spec.keys() & {"weight", "pos_weight"}}
+    loss = build(spec, "loss", supplied)
     return Classifier(
         run.model,
-        loss or None,
+        loss,
         optimizer=prepare(config.optimizer, "optimizer") if config.optimizer else None,
         costs=batch_costs if costs.per_example and isinstance(loss, CostLoss) else None,
+        weights=2 if weighted else None,
     )
 
 
@@ -186,6 +196,8 @@ def fit_module(
         options["max_steps"] = MAX_STEPS
     if options.keys().isdisjoint(schedule):
         options |= schedule
+    elif type(options.get("val_check_interval")) is int:  # steps, which may span short epochs
+        options.setdefault("check_val_every_n_epoch", None)
     options.setdefault("num_sanity_val_steps", 0)
     trainer = Trainer(**options)
     resume = workspace / "latest.ckpt"

@@ -7,15 +7,16 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
+from imbtrain.batches import LabelSource, batch_labels, weight_source
 from imbtrain.costs import CostMatrix
 from imbtrain.losses import CostLoss, Loss
+from imbtrain.samplers.datasets import Weighted
 
 
 class Classifier(LightningModule):
-    """Trains ``network`` on batches of ``(x, y)``, logging ``train/loss`` and ``val/loss``.
+    """Trains ``network`` on batches of ``(x, y)``, logging ``train/loss``, ``val/loss`` and so on.
 
-    Any further items of a batch that hold one float a row, such as a sampler's importance
-    weights, are multiplied into row weights for the loss.
+    The loss gets the importance weights of a dataset that a sampler has wrapped.
 
     Args:
         network: From a batch's ``x`` to logits.
@@ -24,6 +25,7 @@ class Classifier(LightningModule):
         weight_decay: AdamW's weight decay.
         optimizer: From the parameters to another optimizer, in place of AdamW.
         costs: From a batch to its rows' costs, for a loss that takes costs.
+        weights: Where a batch holds further row weights: a position or a function.
     """
 
     def __init__(
@@ -34,6 +36,7 @@ class Classifier(LightningModule):
         weight_decay: float = 1e-2,
         optimizer: Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer] | None = None,
         costs: Callable[[Any], CostMatrix] | None = None,
+        weights: LabelSource = None,
     ) -> None:
         super().__init__()
         self.network = network
@@ -44,19 +47,23 @@ class Classifier(LightningModule):
                 "CostWeightedCrossEntropy or ExpectedCostLoss, or give the costs to Calibrate."
             )
         self.lr, self.weight_decay = lr, weight_decay
-        self.optimizer, self.costs = optimizer, costs
+        self.optimizer, self.costs, self.weights = optimizer, costs, weights
 
     def forward(self, x: Any) -> Tensor:
         return self.network(x)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        loss = self._loss(batch)
+        wrapped = isinstance(getattr(self.trainer.train_dataloader, "dataset", None), Weighted)
+        loss = self._loss(batch, [batch[-1]] if wrapped else [])
         if self.trainer.loggers:  # logging is a large part of a small network's step
             self.log("train/loss", loss, batch_size=len(batch[1]))
         return loss
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
-        self.log("val/loss", self._loss(batch), batch_size=len(batch[1]), sync_dist=True)
+        self.log("val/loss", self._loss(batch, []), batch_size=len(batch[1]), sync_dist=True)
+
+    def test_step(self, batch: Any, batch_idx: int) -> None:
+        self.log("test/loss", self._loss(batch, []), batch_size=len(batch[1]), sync_dist=True)
 
     def predict_step(self, batch: Any, batch_idx: int) -> Tensor:
         return self(batch[0] if isinstance(batch, list | tuple) else batch)
@@ -66,13 +73,15 @@ class Classifier(LightningModule):
             return self.optimizer(self.parameters())
         return torch.optim.AdamW(self.parameters(), self.lr, weight_decay=self.weight_decay)
 
-    def _loss(self, batch: Any) -> Tensor:
-        x, y, *others = batch
-        logits = self(x)
+    def _loss(self, batch: Any, weights: list[Tensor]) -> Tensor:
+        logits, y = self(batch[0]), batch[1]
         if isinstance(self.loss, nn.BCEWithLogitsLoss):
+            logits = logits.diff() if logits.shape == (*y.shape, 2) else logits
             y = y.to(logits).view_as(logits)
         extras: dict[str, Any] = {} if self.costs is None else {"costs": self.costs(batch)}
-        weights = [item for item in others if item.ndim == 1 and item.is_floating_point()]
+        source = weight_source(self.weights, getattr(self.trainer, "datamodule", None))
+        if source is not None:
+            weights = [*weights, batch_labels(batch, source)]
         if weights:
             if not isinstance(self.loss, Loss):
                 raise TypeError(

@@ -167,6 +167,21 @@ def test_per_row_costs_come_from_the_batch(tmp_path):
         restored.decide(logits)
 
 
+def test_the_classifier_takes_no_cost_column_for_weights():
+    models = []
+    for extra in ((), (torch.rand(len(TRAIN[1])) * 40,)):
+        torch.manual_seed(0)
+        models.append(it.Classifier(it.MLP(6, 2)))
+        fit(models[-1], train=(*TRAIN, *extra))
+    torch.testing.assert_close(models[0].state_dict(), models[1].state_dict())
+
+
+def test_a_sampler_built_on_other_labels_is_caught():
+    train = loader(TRAIN, sampler=it.UnderSampler(TRAIN[1][:300]))
+    with pytest.raises(ValueError, match="300 rows"):
+        quiet_trainer(callbacks=[it.Calibrate()]).fit(PlainModule(), train, loader(VAL))
+
+
 def test_a_prior_equals_row_weights_in_the_logged_figures():
     rate = VAL[1].float().mean()
     weights = torch.where(VAL[1] == 1, 0.01 / rate, 0.99 / (1 - rate))

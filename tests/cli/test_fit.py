@@ -56,6 +56,8 @@ def test_the_fraud_config_keeps_to_its_review_budget(imbtrain):
         ),
         "--sampler UnderSampler --sampler.counts '{fine: 200}' --sampler.rows '{use: tomek_links}'",
         "--resampler '[{use: near_miss, ratio: 0.2, version: 3}, adasyn]'",
+        "--network.hidden [8] --optimizer.lr 0.02 --data.drop shop --data.missing -999",
+        "--loss BCEWithLogitsLoss --loss.pos_weight 3 --trainer.val_check_interval 25",
         "--callbacks EmbeddingADASYN --callbacks.k 3",
         "--loss LDAMLoss --network.use MLP --network.cosine true --callbacks DeferredReweighting",
         "--loss CrossEntropyLoss --optimizer SGD --optimizer.lr 0.1 --trainer.precision bf16-mixed",
@@ -92,7 +94,9 @@ def test_an_existing_run_is_replaced_only_when_asked(imbtrain):
         f"fit {imbtrain.quick} --out run --overwrite --data.target lable"
     )
     assert json.loads(Path("run/metrics.json").read_text()) == first
+    imbtrain("evaluate run new.csv")
     assert imbtrain.fit("--network MLP --seed 1 --overwrite") != first
+    assert not Path("run/evaluation-new/metrics.json").exists()
     assert Path("run/notes.txt").read_text() == "mine"
 
 

@@ -106,3 +106,14 @@ def test_a_newer_format_and_a_folder_that_is_no_run_are_named(imbtrain):
     assert "not a run" in imbtrain.fails("predict . new.csv")
     Path("run.json").write_text('{"format": 99}')
     assert "format 99" in imbtrain.fails("predict . new.csv")
+
+
+@pytest.mark.parametrize("otherwise", [0, np.nan])
+def test_a_realised_loss_gives_no_label_away(otherwise, imbtrain):
+    table = payments(800)
+    table["loss"] = table.amount.where(table.label == "fraud", otherwise)
+    table[["amount", "shop", "loss", "label"]].to_csv("train.csv", index=False)
+    figures = imbtrain.fit("--network MLP --costs.fp 10 --costs.tp 10 --costs.fn loss")
+    assert figures["decisions"]["precision"] < 0.3
+    assert any("only once the outcome is known" in note for note in figures["notes"])
+    assert len(imbtrain("predict run new.csv").out.splitlines()) == 401

@@ -9,9 +9,9 @@ import pytest
 import torch
 from sklearn.datasets import dump_svmlight_file
 
-from imbtrain import TableDataModule
+import imbtrain as it
 from imbtrain.data import CostOptions
-from tests.support import payments, shared_file
+from tests.support import payments, quiet_trainer, shared_file
 
 TABLE = payments(120)
 CLEAN = TABLE.to_csv(index=False)
@@ -20,7 +20,7 @@ CLEAN = TABLE.to_csv(index=False)
 def load(path, content=None, target="label", **options):
     if content is not None:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return TableDataModule(path, target, **options)
+    return it.TableDataModule(path, target, **options)
 
 
 def respelled(**columns):
@@ -62,6 +62,7 @@ SAVED = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*empty rows")
 @pytest.mark.parametrize("form", SAVED)
 def test_text_as_people_save_it(form, clean, tmp_path):
     assert_same_rows(load(tmp_path / "saved [1].csv", SAVED[form]), clean)
@@ -177,3 +178,78 @@ def test_published_files(name, target, rows, positive):
     data = load(shared_file(f"raw/{name}"), target=target)
     labels = torch.cat([data.train.y, data.val.y, data.test.y])
     assert (len(labels), labels.sum()) == (rows, positive)
+
+
+@pytest.mark.parametrize("ending", ["csv", "parquet"])
+def test_a_saved_index_that_follows_the_class_is_no_feature(ending, tmp_path):
+    table = TABLE.sort_values("label", ignore_index=True).rename(index=lambda i: 50 * i)
+    table = table.sample(frac=1, random_state=0).rename(columns={"label": "fraud"})
+    getattr(table, f"to_{ending}")(tmp_path / f"t.{ending}")
+    data = load(tmp_path / f"t.{ending}", target="fraud")  # a name that the labels hold too
+    assert [f.name for f in data.schema.encoder.features] == ["amount", "day", "risk", "shop"]
+    assert len(data.train) + len(data.val) + len(data.test) == len(TABLE)
+
+
+def test_the_positive_class_is_the_rarer_in_real_life(tmp_path):
+    log = TABLE.assign(label=["fraud", "legit"] * 60, w=[1, 50] * 60).to_csv(index=False)
+    for options in ({"weight": "w"}, {"true_rate": {"legit": 0.99}}, {"positive": "fraud"}):
+        assert load(tmp_path / "t.csv", log, **options).classes == ["legit", "fraud"]
+    with pytest.raises(ValueError, match=r"data\.positive"):
+        load(tmp_path / "t.csv", log, true_rate=0.01)
+
+
+def test_numbered_classes_are_in_numeric_order(tmp_path):
+    table = TABLE.assign(label=np.arange(120) % 12)
+    assert load(tmp_path / "t.csv", table.to_csv()).classes == list(map(str, range(12)))
+
+
+def test_a_new_file_with_no_clue_is_read_like_the_training_file(tmp_path):
+    table = respelled(day=lambda day: "/".join(day.split("-")[::-1]))
+    data = load(tmp_path / "t.csv", table.to_csv(sep=";", decimal=","))
+    (tmp_path / "a.csv").write_text("day;amount;risk;shop\n05/02/2024;8.000;1;web")
+    (tmp_path / "b.csv").write_text("day,amount,risk,shop\n2024-02-05,8000.0,1,web")
+    assert data.encode(tmp_path / "a.csv").equal(data.encode(tmp_path / "b.csv"))
+
+
+def test_decimal_commas_in_every_column(tmp_path):
+    table = TABLE[["amount", "risk", "label"]].dropna()
+    data = load(tmp_path / "t.csv", table.to_csv(index=False))
+    table.iloc[:, :2].to_csv(tmp_path / "new.csv", index=False, sep=";", decimal=",")
+    assert data.encode(tmp_path / "new.csv").equal(data.encode(tmp_path / "t.csv"))
+
+
+def test_a_first_quote_far_down_the_file(clean, tmp_path):
+    rows = "amount,risk,day,shop\n" + "1,2,2024-01-01,web\n" * 25_000 + '1,2,2024-01-01,"a, b"\n'
+    (tmp_path / "t.csv").write_text(rows)
+    assert len(clean.encode(tmp_path / "t.csv")) == 25_001
+
+
+def test_columns_that_only_resemble_numbers_or_dates(tmp_path):
+    rng = np.random.default_rng(0)
+    table = TABLE.assign(
+        ticket=[f"PC {i}" if i % 4 == 0 else str(7 * i) for i in range(120)],
+        version=rng.choice(["1.2.10", "2.1.11"], 120),
+        children=rng.integers(4, size=120),
+        key=[rng.bytes(16) for _ in range(120)],
+        vector=list(rng.normal(size=(120, 2))),
+        month=TABLE.day.str[:7],
+    )
+    table.to_parquet(tmp_path / "t.parquet.gzip")
+    data = load(tmp_path / "t.parquet.gzip", time="month", drop="day")
+    kinds = {feature.name: feature.kind for feature in data.schema.encoder.features}
+    assert (kinds["version"], kinds["vector[1]"]) == ("category", "number")
+    assert not {"ticket", "key", "day"} & set(kinds)
+    table.assign(children="4+").to_parquet(tmp_path / "new.parquet")
+    with pytest.warns(UserWarning, match=r"'4\+'"):
+        assert data.encode(tmp_path / "new.parquet").isfinite().all()
+
+
+def test_calibrate_and_the_classifier_follow_the_datamodules_true_rate(tmp_path):
+    data = load(tmp_path / "t.csv", CLEAN, true_rate=0.001)
+    model, calibrate = it.Classifier(it.MLP(data.in_features, 2)), it.Calibrate()
+    trainer = quiet_trainer(max_epochs=2, callbacks=[calibrate])
+    trainer.fit(model, data)
+    assert calibrate.calibrator.prior[1].item() == pytest.approx(0.001, rel=1e-3)
+    (tested,) = trainer.test(model, data, verbose=False)
+    losses = torch.nn.functional.cross_entropy(model(data.test.x), data.test.y, reduction="none")
+    assert tested["test/loss"] == pytest.approx((losses * data.test.weights).mean().item(), 1e-4)
