@@ -2,7 +2,6 @@
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.stats import rankdata
 
 from imbtrain.checks import check_count
 
@@ -59,7 +58,8 @@ def _positions(
     if times is not None:
         if groups is not None:
             raise ValueError("groups and times are both given. Split by one of them.")
-        return (rankdata(times) - 0.5) / len(classes)
+        _, moment, ties = np.unique(np.asarray(times), return_inverse=True, return_counts=True)
+        return (ties.cumsum() - ties / 2)[moment] / len(classes)
     if groups is None:
         return _spread(classes, np.ones(len(classes)), seed)
     member = np.unique(np.asarray(groups), return_inverse=True)[1]

@@ -49,11 +49,10 @@ def find(spec: Spec, role: str) -> Callable[..., Any]:
                 f"{role} names {name!r}, which cannot be imported: {error}. Write package.Class, "
                 "for a package that is installed or in the current folder."
             ) from error
-    homes = [import_module(home) for home in _HOMES[role]]
-    for home in homes:
+    for home in map(import_module, _HOMES[role]):
         if name in getattr(home, "__all__", vars(home)):
             return getattr(home, name)
-    hint = suggest(name, homes[0].__all__) if homes else ""
+    hint = suggest(name, import_module(_HOMES[role][0]).__all__) if _HOMES[role] else ""
     raise ValueError(f"{role} {name!r} is not known. {hint} For your own, write package.Class.")
 
 

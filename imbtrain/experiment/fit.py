@@ -6,7 +6,6 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-from lightning.pytorch.utilities import rank_zero_only
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -16,7 +15,7 @@ from imbtrain.ensembles import decompose_error
 from imbtrain.experiment.config import Experiment, FitConfig, repeatable
 from imbtrain.experiment.outcome import Outcome
 from imbtrain.experiment.own_data import train_on_datamodule
-from imbtrain.experiment.progress import say
+from imbtrain.experiment.progress import is_first_process, say
 from imbtrain.experiment.report import REPORT_FILES, write_report
 from imbtrain.experiment.run import Run
 from imbtrain.experiment.store import RUN_FILES, output_folder, resumable, save_run, staged
@@ -39,7 +38,7 @@ def fit(config: FitConfig) -> None:
         else:
             source = (StreamSource if streamed else Source)(config.data, config.costs, config.seed)
             run, outcome = _train_on_table(config, source, workspace)
-        if rank_zero_only.rank:  # type: ignore[attr-defined]
+        if not is_first_process():
             return
         save_run(run, stage / "result")
         (stage / "result" / "config.yaml").write_text(repeatable(config), encoding="utf-8")

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from lightning.pytorch.utilities import rank_zero_only
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from imbtrain.data.schema import Schema
 from imbtrain.experiment.components import foreign_names
 from imbtrain.experiment.config import Experiment, repeatable
+from imbtrain.experiment.progress import is_first_process
 from imbtrain.experiment.run import Blueprint, Run
 
 FORMAT = 1
@@ -123,7 +123,7 @@ def staged(out: Path, names: tuple[str, ...], overwrite: bool) -> Iterator[Path]
     Otherwise it stays only if its ``work`` holds something to continue from.
     """
     stage = out.resolve().with_name(f".{out.resolve().name}.partial")
-    if rank_zero_only.rank:  # type: ignore[attr-defined]
+    if not is_first_process():
         yield stage
         return
     check_free(out, names, overwrite)

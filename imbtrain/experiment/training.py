@@ -21,8 +21,9 @@ from imbtrain.ensembles import Ensemble
 from imbtrain.experiment.components import build, build_nested, find, parameters, prepare
 from imbtrain.experiment.config import Experiment, as_spec, as_specs
 from imbtrain.experiment.feeding import training_feed
-from imbtrain.experiment.progress import ShowSteps, say
+from imbtrain.experiment.progress import say
 from imbtrain.experiment.run import Blueprint, Run
+from imbtrain.experiment.show_steps import ShowSteps
 from imbtrain.functional.losses import regrets
 from imbtrain.losses import CostLoss, ExpectedCostLoss
 from imbtrain.models import Classifier

@@ -1,6 +1,5 @@
-"""A ready LightningModule, and networks for it."""
+"""A ready LightningModule, and a network for it."""
 
-from imbtrain.models.classifier import Classifier
-from imbtrain.models.mlp import MLP
+import lazy_loader
 
-__all__ = ["MLP", "Classifier"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
