@@ -13,7 +13,7 @@ def resolve_seed(seed: int | None) -> int:
 
 def derive_seed(seed: int, *keys: int) -> int:
     """The seed of an independent stream for each choice of ``keys``, such as epoch and rank."""
-    return int(np.random.SeedSequence(seed, spawn_key=keys).generate_state(1, np.uint64)[0] >> 1)
+    return int(np.random.SeedSequence(seed, spawn_key=keys).generate_state(1, np.uint64)[0]) >> 1
 
 
 def resolve_generator(
