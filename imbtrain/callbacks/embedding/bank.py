@@ -58,7 +58,9 @@ class Bank(nn.Module):
         slots = (ordered * self.size + position).where(
             (from_end <= self.size) & (ordered < self.classes), len(self.rows) - 1
         )
-        self.rows.index_copy_(0, torch.empty_like(slots).scatter_(0, order, slots), rows)
+        # The spare slot sorts last, so a batch far larger than the bank is not copied whole.
+        slots, kept = slots.topk(min(len(slots), len(self.rows) - 1), largest=False, sorted=False)
+        self.rows.index_copy_(0, slots, rows.index_select(0, order[kept]))
         self.rows[-1] = 0
         self.steps.index_fill_(0, slots, step)
 
