@@ -111,7 +111,6 @@ class Ensemble(nn.Module):
     def _log_probabilities(self, x: Tensor) -> Tensor:
         # Each fold is calibrated as it stands, so the mean of their probabilities keeps the true
         # rate. The mean of their logits would not.
-        probs = self.calibrator(self._fold_logits(x).flatten(0, 1)).unflatten(
-            0, (self.folds, len(x))
-        )
+        logits = self._fold_logits(x)
+        probs = self.calibrator(logits.flatten(0, 1)).view_as(logits)
         return probs.mean(0).clamp_min(torch.finfo(probs.dtype).tiny).log()

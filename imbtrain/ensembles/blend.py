@@ -12,7 +12,7 @@ from imbtrain.ensembles.fitting import Fitting
 # Nats that it costs to move the weights apart. A few rare rows cannot justify a lopsided blend.
 _EVENNESS = 20.0
 _LEAST_WEIGHT = 0.01
-_ROWS = 50_000  # of each class
+_ROWS = 200_000  # of each class
 
 
 class Blend(nn.Module):

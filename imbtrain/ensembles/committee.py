@@ -15,7 +15,7 @@ from imbtrain.ensembles.fitting import Fitting
 from imbtrain.ensembles.rows import Features, Index, chunk_rows, take
 from imbtrain.ensembles.training import PackTraining, Recipe
 
-_JUDGED_ROWS = 16_000  # of each class, over all folds, when deciding whether to stop
+_JUDGED_ROWS = 200_000  # of each class, over all folds, when deciding whether to stop
 
 
 class Committee(nn.Module):

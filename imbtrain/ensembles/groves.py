@@ -14,7 +14,8 @@ from imbtrain.ensembles.rows import Index, Rows
 TREES = 20  # in a grove
 _MAX_LEAVES, _MAX_DEPTH = 512, 64
 # Each grove has its own sample of a large class, which bounds the time that growing takes.
-_ROWS, _LEAST_ROWS = 20_000, 500
+# It must be ample: the few common rows that look rare decide precision.
+_ROWS, _LEAST_ROWS = 120_000, 500
 # The best of a few dozen splits of pure noise gains up to about this much.
 _CHANCE_BITS = 8.0
 

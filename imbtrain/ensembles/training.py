@@ -108,10 +108,8 @@ class PackTraining(LightningModule):
             saved = torch.load(checkpoint, "cpu", weights_only=True)
             self.load_state_dict(saved["weights"])
             self.progress, batches.rounds = Progress(**saved["progress"]), saved["rounds"]
-            self._steps_before, self._optimizer_state = (
-                self.progress.checked_step,
-                saved["optimizer"],
-            )
+            self._steps_before = self.progress.checked_step
+            self._optimizer_state = saved["optimizer"]
 
     @property
     def step(self) -> int:
