@@ -62,7 +62,7 @@ def speed(steps=400):
 
 def scores(splits=3):
     print_header("AP (expected / true positives)", *METHODS)
-    for name in ("mammography", "ozone_8hr", "satimage"):
+    for name in ("mammography", "ozone_8hr"):
         found = {method: [] for method in METHODS}
         for seed in range(splits):
             (x, y), _, (test, labels) = load_splits(name, seed)

@@ -12,7 +12,7 @@ from imbtrain.ensembles.base import Ensemble
 from imbtrain.ensembles.blend import Blend
 from imbtrain.ensembles.fitting import Fitting, Resample
 from imbtrain.ensembles.pack import Network, build_pack
-from imbtrain.ensembles.training import Recipe
+from imbtrain.ensembles.recipe import Recipe
 from imbtrain.quotas import checked_ratio
 from imbtrain.seeding import derive_seed
 

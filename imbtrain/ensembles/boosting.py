@@ -10,8 +10,8 @@ from imbtrain.checks import check_count
 from imbtrain.ensembles.base import Ensemble
 from imbtrain.ensembles.fitting import Fitting
 from imbtrain.ensembles.pack import Network, build_pack
+from imbtrain.ensembles.recipe import Recipe
 from imbtrain.ensembles.rows import Index, Rows
-from imbtrain.ensembles.training import Recipe
 from imbtrain.quotas import checked_ratio
 from imbtrain.seeding import derive_seed
 

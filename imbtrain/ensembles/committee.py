@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from imbtrain.decision import Calibrator
 from imbtrain.ensembles.batches import Batches, Feed
 from imbtrain.ensembles.fitting import Fitting
+from imbtrain.ensembles.recipe import Recipe
 from imbtrain.ensembles.rows import Features, Index, chunk_rows, take
-from imbtrain.ensembles.training import PackTraining, Recipe
 
 _JUDGED_ROWS = 200_000  # of each class, over all folds, when deciding whether to stop
 
@@ -38,6 +38,8 @@ class Committee(nn.Module):
 
     def fit(self, fitting: Fitting, feeds: Sequence[Feed], recipe: Recipe) -> Tensor:
         """Train each member on its feed. Returns the logits of the held-out rows, ``(K, n, C)``."""
+        from imbtrain.ensembles.training import PackTraining  # predicting needs no Lightning
+
         batches = Batches(fitting.rows, feeds, recipe.batch_size)
         self.offsets.copy_((fitting.log_prior - batches.log_mix()).view_as(self.offsets))
         checkpoint = fitting.checkpoint(

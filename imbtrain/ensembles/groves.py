@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
-from sklearn.ensemble import ExtraTreesClassifier
 from torch import Tensor
 
 from imbtrain.ensembles.rows import Index, Rows
@@ -38,6 +37,8 @@ class Tree(NamedTuple):
 
 def grow_grove(rows: Rows, pool: Index, seed: int) -> list[Tree]:
     """Trees that learn from the rows of ``pool``."""
+    from sklearn.ensemble import ExtraTreesClassifier  # predicting needs no scikit-learn
+
     kept = pool[rows.thinned(pool, max(_ROWS // rows.num_classes, _LEAST_ROWS), seed)[0]]
     x, width = rows.x[kept], rows.x.shape[1]
     if not isinstance(x, Tensor):  # scikit-learn's trees take only narrow indices

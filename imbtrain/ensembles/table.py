@@ -8,9 +8,9 @@ from imbtrain.ensembles.base import Ensemble
 from imbtrain.ensembles.blend import Blend
 from imbtrain.ensembles.fitting import Fitting
 from imbtrain.ensembles.forest import Forest
+from imbtrain.ensembles.recipe import MAX_STEPS, Recipe
 from imbtrain.ensembles.rows import Features
 from imbtrain.ensembles.table_network import TableNetworks
-from imbtrain.ensembles.training import MAX_STEPS, Recipe
 from imbtrain.samplers import BalancedSampler
 
 _POWER = 0.5  # classes are drawn by the square roots of their sizes

@@ -15,8 +15,8 @@ from imbtrain.ensembles import Bagging
 from imbtrain.ensembles.batches import Batches
 from imbtrain.ensembles.fitting import Fitting
 from imbtrain.ensembles.pack import Pack
+from imbtrain.ensembles.recipe import MIN_STEPS, Progress
 from imbtrain.ensembles.rows import Rows
-from imbtrain.ensembles.training import MIN_STEPS, Progress
 from imbtrain.models import MLP
 from tests.support import ROOT, blobs
 
@@ -152,3 +152,10 @@ def test_two_ranks_end_with_the_same_model(tmp_path, monkeypatch):
     for first, second in zip(*(torch.load(tmp_path / f"{r}.pt") for r in (0, 1)), strict=True):
         assert torch.equal(first, second)
         assert (first.argmax(1) == y).float().mean() > 0.95
+
+
+def test_serving_loads_neither_lightning_nor_scikit_learn():
+    code = (
+        "import sys, imbtrain.ensembles; sys.exit(bool({'lightning', 'sklearn'} & {*sys.modules}))"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
