@@ -85,7 +85,7 @@ class LogitAdjustedLoss(Loss):
         offsets = self._fitted(self._offsets, batch)
         if batch.sigmoid:
             offsets = offsets[..., 1] - offsets[..., 0]
-        return batch._replace(logits=batch.logits + offsets)
+        return batch.with_logits(batch.logits + offsets)
 
 
 class LDAMLoss(Loss):
@@ -128,7 +128,7 @@ class LDAMLoss(Loss):
             logits = logits.scatter_add(1, target[:, None], drops.index_select(0, target)[:, None])
         else:
             logits = logits.addcmul(target, drops)
-        return batch._replace(logits=logits)
+        return batch.with_logits(logits)
 
 
 def _as_counts(counts: Counts, multilabel: bool) -> Tensor:

@@ -24,6 +24,10 @@ class Batch(NamedTuple):
     classes: int
     kept: Tensor | None  # which targets count, if any may be ignored
 
+    def with_logits(self, logits: Tensor) -> "Batch":
+        # Older compilers trace neither _replace nor a slice of a named tuple.
+        return Batch(logits, self.target, self.sigmoid, self.shape, self.classes, self.kept)
+
     def smoothed(self, share: float) -> Tensor:
         """The targets as probabilities, with ``share`` of each spread over the classes."""
         target = self.target

@@ -32,7 +32,8 @@ class MLP(nn.Module):
         widths = [check_count(width, "a layer's width") for width in (in_features, *hidden)]
         self.encoder = nn.Sequential()
         for before, after in pairwise(widths):
-            self.encoder.extend([nn.Linear(before, after), nn.ReLU(), nn.Dropout(dropout)])
+            # A plain ReLU can learn to switch off for rare rows, whose scores then all tie.
+            self.encoder.extend([nn.Linear(before, after), nn.LeakyReLU(0.1), nn.Dropout(dropout)])
         self.head = (CosineHead if cosine else nn.Linear)(widths[-1], num_classes)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -44,7 +44,7 @@ def test_plain_torch_runs_an_exported_model_on_any_number_of_rows(tmp_path):
         cases[name] = ((x,), kwargs, decider(x, **kwargs))
 
     chain = nn.Sequential(single, calibrator, it.MinExpectedCost(costs))
-    program = torch.export.export(chain, (x[:4],), dynamic_shapes=[{0: torch.export.Dim("rows")}])
+    program = torch.export.export(chain, (x[:4],), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
     torch.export.save(program, tmp_path / "sequential.pt2")
     cases["sequential"] = ((x,), {}, chain(x))
 
