@@ -1,4 +1,4 @@
-"""The real data sets that the benchmarks use. docs/benchmarks/README.md says where to get them."""
+"""The real data sets that the benchmarks use. docs/benchmarks.md says where to get them."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-# Lending, where each applicant has costs of their own. docs/benchmarks/README.md describes the data.
+# Lending, where each applicant has costs of their own. docs/benchmarks.md describes the data.
 data:
   path: ../shared/data/credit_kaggle2011.parquet
   target: target

@@ -1,5 +1,5 @@
 # Card fraud: a miss costs the payment's amount, and analysts can review only so many.
-# docs/benchmarks/README.md says where to get the file.
+# docs/benchmarks.md says where to get the file.
 data:
   path: data/creditcard.csv
   target: Class
@@ -8,6 +8,6 @@ data:
 costs:
   actions:  # each action's cost for each class
     approve: {0: 0, 1: Amount}
-    review: {0: 10, 1: 10}
-    block: {0: 50, 1: 0}
+    review: {0: 3, 1: 3}
+    block: {0: 20, 1: 0}
 decision: {use: Budget, action: review, limit: 50}

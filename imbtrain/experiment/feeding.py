@@ -67,8 +67,8 @@ def _streamed(config: Experiment, splits: Splits, costs: bool) -> Feed:
             "A streamed file takes no resampler, no sampler but BalancedStream, and no loss with "
             "costs from columns. Leave those out, or load the file with --data.stream false."
         )
-    supplied = {"iterable": splits.stream, "chunked": True, "batch_size": config.data.batch_size}
-    supplied |= {"ratio": _STREAM_RATIO, "buffer_size": 2**16, "seed": config.seed}
+    supplied: dict[str, Any] = {"iterable": splits.stream, "batch_size": config.data.batch_size}
+    supplied |= {"chunked": True, "ratio": _STREAM_RATIO, "buffer_size": 2**16, "seed": config.seed}
     stream = build(spec, "sampler", supplied)
     sizes = splits.train.y.bincount(splits.train.weights, len(splits.schema.classes))
     counts = undersampled_counts(sizes.round().long(), stream.ratio)
