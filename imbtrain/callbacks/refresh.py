@@ -19,6 +19,7 @@ from imbtrain.heads import find_head
 from imbtrain.samplers import DataLoader, EpochSampler
 from imbtrain.samplers.adaptive import AdaptiveSampler
 from imbtrain.samplers.inference import Forward, evaluating, head_input, wrongness
+from imbtrain.samplers.loader import sampler_of
 
 # By default a refresh reads at most this many rows for each row trained on since the last.
 _ROWS_READ_PER_ROW_TRAINED = 20
@@ -149,8 +150,7 @@ def _find_sampler(trainer: Any) -> tuple[Any, AdaptiveSampler]:
     found = [
         (loader, sampler)
         for loader in CombinedLoader(loaders).flattened
-        for holder in (getattr(loader, "batch_sampler", None) or loader,)
-        if isinstance(sampler := getattr(holder, "sampler", None), AdaptiveSampler)
+        if isinstance(sampler := sampler_of(loader), AdaptiveSampler)
     ]
     if len(found) != 1:
         raise ValueError(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from imbtrain.functional.tables import take
+from imbtrain.functional.tables import rows_where, take
 
 
 class Resampled(NamedTuple):
@@ -53,6 +53,6 @@ class Resampled(NamedTuple):
 
 def keep_rows(x: Tensor, y: Tensor, keep: Tensor) -> Resampled:
     """The rows where the mask ``keep`` is true."""
-    rows = keep.nonzero()[:, 0]
+    rows = rows_where(keep)
     gap = torch.zeros_like(rows, dtype=torch.float32)
     return Resampled(take(x, rows), y.index_select(0, rows), rows, torch.full_like(rows, -1), gap)

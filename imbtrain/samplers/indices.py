@@ -6,7 +6,7 @@ carries all of that itself, because a worker's copy of the dataset never hears o
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -30,8 +30,12 @@ class Blend:
     partner: int
     gap: float
 
-    def __index__(self) -> int:
+    @classmethod
+    def _refuse(cls, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(NEEDS_INTERPOLATED)
+
+    # What a list, an array, a tensor and a ConcatDataset each try on an index.
+    __index__ = __array__ = __torch_function__ = __lt__ = _refuse
 
 
 def records(**fields: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ from torch.utils import data
 from imbtrain.batches import LABEL_KEYS, LabelSource, batch_labels
 from imbtrain.checks import as_labels, as_logits
 from imbtrain.heads import find_head
+from imbtrain.samplers.loader import sampler_of
 
 Forward: TypeAlias = Callable[[Any, Any], Any]
 
@@ -47,8 +48,12 @@ def embed(
         >>> features.shape
         torch.Size([3, 8])
     """
-    sampler = getattr(loader, "sampler", None)
-    if isinstance(sampler, _REORDERING):
+    if isinstance(loader, data.Dataset) and not isinstance(loader, data.IterableDataset):
+        raise TypeError(
+            f"loader is a {type(loader).__name__}, which gives single rows. "
+            "Pass DataLoader(dataset, batch_size=256)."
+        )
+    if isinstance(sampler := sampler_of(loader), _REORDERING):
         raise ValueError(
             f"loader draws through {type(sampler).__name__}, so the embeddings would not line up "
             "with the dataset's rows. Pass a loader with no shuffle or sampler."

@@ -17,6 +17,12 @@ _WORKER_OPTIONS = (
 )  # fmt: skip
 
 
+def sampler_of(loader: object) -> object:
+    """What picks a loader's rows, even from inside its batch sampler. None if nothing does."""
+    batches = getattr(loader, "batch_sampler", None)
+    return getattr(batches, "sampler", getattr(loader, "sampler", None))
+
+
 class DataLoader(data.DataLoader[Any]):
     """:class:`torch.utils.data.DataLoader`, with the same arguments and three additions.
 
@@ -42,8 +48,8 @@ class DataLoader(data.DataLoader[Any]):
             seed = None if generator is None else generator.initial_seed()
             shuffle, sampler = None, ShuffleSampler(len(dataset), seed)
         super().__init__(dataset, batch_size, shuffle, sampler, *args, **kwargs)
-        sampler = getattr(self.batch_sampler, "sampler", self.sampler)
-        self._sampler = sampler if isinstance(sampler, EpochSampler) else None
+        found = sampler_of(self)
+        self._sampler = found if isinstance(found, EpochSampler) else None
         if self._sampler is not None:
             self._sampler.check_dataset(dataset)
         self._source = dataset if isinstance(dataset, BalancedStream) else self._sampler

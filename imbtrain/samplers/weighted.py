@@ -65,6 +65,8 @@ class WeightedSampler(EpochSampler):
 def as_weights(weights: TensorLike, name: str) -> np.ndarray:
     """One finite number of 0 or more for each row."""
     values = as_tensor(weights, name).detach().cpu()
+    if values.shape[1:] == (1,):
+        values = values[:, 0]
     if values.ndim != 1:
         raise ValueError(f"{name} has shape {tuple(values.shape)}. Pass one number a row, (N,).")
     check_finite(values, name)

@@ -65,11 +65,14 @@ class Window:
 def windows_of_rows(source: Iterable[Any], size: int, labels: LabelSource) -> Iterator[Window]:
     rows = iter(source)
     while items := list(islice(rows, size)):
-        if callable(labels):
-            found: Any = [labels(item) for item in items]
-        else:
-            found = batch_labels(_transposed(items), labels)
-        classes = as_labels(found, "The stream's labels").numpy()
+        try:
+            if callable(labels):
+                found: Any = [labels(item) for item in items]
+            else:
+                found = batch_labels(_transposed(items), labels)
+            classes = as_labels(found, "The stream's labels").numpy()
+        except ValueError as error:
+            raise ValueError(f"{error} If an item is many rows, pass chunked=True.") from error
         yield Window(classes, [np.fromiter(items, object, len(items))])
 
 

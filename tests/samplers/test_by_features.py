@@ -142,3 +142,27 @@ def test_embed_gives_the_heads_input_and_leaves_the_model_as_it_was(device):
 def test_embed_refuses_rows_out_of_order(kind):
     with pytest.raises(ValueError, match="line up"):
         it.embed(PlainModule(), kind(ROWS, 8, shuffle=True))
+
+
+def test_embed_refuses_a_shuffle_inside_a_batch_sampler():
+    batches = data.BatchSampler(data.RandomSampler(ROWS), 8, drop_last=False)
+    with pytest.raises(ValueError, match="line up"):
+        it.embed(PlainModule(), data.DataLoader(ROWS, batch_sampler=batches))
+
+
+def test_embed_asks_for_a_loader_when_given_a_dataset():
+    with pytest.raises(TypeError, match="Pass DataLoader"):
+        it.embed(PlainModule(), ROWS)
+
+
+@pytest.mark.parametrize("dataset", [ROWS, X.numpy(), list(ROWS), data.ConcatDataset([ROWS])])
+def test_torchs_loader_names_the_remedy_when_interpolated_is_left_out(dataset):
+    with pytest.raises(TypeError, match=r"Interpolated\(dataset\)"):
+        list(data.DataLoader(dataset, 64, sampler=it.SMOTESampler(X, Y)))
+
+
+def test_scores_may_be_a_column_as_the_loss_of_one_logit_is():
+    flat, column = (it.HardNegativeSampler(Y, seed=0) for _ in range(2))
+    flat.update(X[:, 0].abs())
+    column.update(X[:, :1].abs())
+    assert list(flat) == list(column)

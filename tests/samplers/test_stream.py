@@ -115,3 +115,10 @@ def test_num_samples_gives_uneven_shards_equal_lengths():
 def test_bad_input_is_named(source, options, message):
     with pytest.raises(ValueError, match=message):
         list(it.BalancedStream(source, **options))
+
+
+@pytest.mark.parametrize("sizes", [(8, 8), (8, 3)])
+def test_a_stream_of_batches_is_told_to_pass_chunked(sizes):
+    batches = [(torch.zeros(size, 2), torch.arange(size) % 2) for size in sizes]
+    with pytest.raises(ValueError, match="chunked=True"):
+        list(it.BalancedStream(batches))
