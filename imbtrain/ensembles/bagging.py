@@ -72,7 +72,7 @@ class Stacking(Ensemble):
     Args:
         network: Builds one member at each call; or several such functions.
         num_classes: The number of classes.
-        resample: The ways to resample.
+        resample: The ways to resample, or one.
         ratio: Rare rows over common rows after resampling.
         folds: How many times to train each base model.
         steps: Training steps. None stops each base once its held-out rows gain no more.
@@ -94,7 +94,7 @@ class Stacking(Ensemble):
         network: Network | Sequence[Network],
         num_classes: int,
         *,
-        resample: Sequence[Resample] = ("none", "under", "smote"),
+        resample: Resample | Sequence[Resample] = ("none", "under", "smote"),
         ratio: float = 0.25,
         folds: int = 5,
         steps: int | None = None,
@@ -105,7 +105,7 @@ class Stacking(Ensemble):
     ) -> None:
         super().__init__(num_classes, folds, seed)
         networks = network if isinstance(network, Sequence) else [network]
-        bases = list(product(networks, resample))
+        bases = list(product(networks, [resample] if isinstance(resample, str) else resample))
         self.blend = Blend(check_count(len(bases), "len(network) * len(resample)"))
         self.resample, self.ratio = [way for _, way in bases], float(checked_ratio(ratio))
         self.recipe = Recipe(steps, batch_size, lr, weight_decay)

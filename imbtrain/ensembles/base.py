@@ -102,7 +102,11 @@ class Ensemble(nn.Module):
 
     @torch.no_grad()
     def predict_proba(self, x: TensorLike | csr_array) -> Tensor:
-        """Calibrated probabilities ``(N, C)`` for any number of rows, dense or sparse."""
+        """Calibrated probabilities ``(N, C)`` for any number of rows, dense or sparse.
+
+        This puts the model in evaluation mode, the only one that it was calibrated in.
+        """
+        self.eval()
         features, like = as_features(x), self.calibrator.bias
         size = 16 * chunk_rows(features)
         starts = range(0, max(features.shape[0], 1), size)

@@ -149,6 +149,8 @@ class AdaOUBoost(Voting):
         weight_decay: float = 1e-2,
         seed: int | None = None,
     ) -> None:
+        if np.ndim(ratios) != 1:
+            raise TypeError(f"ratios={ratios!r} is not a list. Pass one, such as [0.25, 0.5].")
         voters = check_count(subsets, "subsets") * check_count(len(ratios), "len(ratios)")
         super().__init__(num_classes, voters, folds, seed)
         self.subsets, self.ratios = subsets, [float(checked_ratio(ratio)) for ratio in ratios]

@@ -12,6 +12,8 @@ from scipy.sparse import csr_array, issparse
 from torch import Tensor
 
 from imbtrain.checks import TensorLike, as_labels, as_tensor, check_finite
+from imbtrain.functional.sparse import to_scipy
+from imbtrain.functional.tables import as_table
 from imbtrain.functional.weights import as_weights
 
 Features: TypeAlias = Tensor | csr_array
@@ -23,6 +25,8 @@ _CHUNK_ROWS, _CHUNK_CELLS = 512, 1 << 21
 
 def as_features(x: TensorLike | csr_array) -> Features:
     """Finite float32 rows: a tensor ``(N, ...)``, or a sparse matrix if that is what ``x`` is."""
+    if isinstance(x, Tensor) and x.layout != torch.strided:
+        x = to_scipy(as_table(x, "x").detach().float())
     if issparse(x):
         matrix = csr_array(x, dtype=np.float32)
         check_finite(torch.from_numpy(matrix.sum(1)), "x")

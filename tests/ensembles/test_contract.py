@@ -263,3 +263,36 @@ def test_an_unfitted_model_refuses_to_predict(name):
 def test_bad_settings_are_refused_at_once(name, option):
     with pytest.raises(ValueError, match=next(iter(option))):
         build(name, **option)
+
+
+@pytest.mark.parametrize("name", ["TableModel", "Bagging"])
+def test_predict_proba_draws_no_noise_after_a_call_of_train(name):
+    x, y, _ = rare_events(600, 0)
+    model = build(name, dropout=0.5, steps=20).fit(x, y)
+    probs = model.predict_proba(x)
+    assert model.train().predict_proba(x).equal(probs)
+
+
+def test_sparse_tensors_such_as_the_resamplers_give_count_as_sparse_matrices():
+    x, y, _ = rare_events(600, 0)
+    matrix, tensor = csr_array(x.relu().numpy()), x.relu().to_sparse()
+    probs = [
+        build("Bagging", steps=20).fit(rows, y).predict_proba(rows) for rows in (matrix, tensor)
+    ]
+    assert probs[0].equal(probs[1])
+
+
+@pytest.mark.parametrize("form", [np.asarray, csr_array])
+def test_the_table_models_trees_split_columns_in_tiny_units(form):
+    x, y, _ = rare_events(600, 0)
+    logits = []
+    for rows in (x, x * torch.tensor([2.0**-30, 2.0**-90, 1, 1, 1, 1])):
+        model = build("TableModel", steps=1).fit(form(rows.numpy()), y)
+        logits.append(model.forest(rows))
+    torch.testing.assert_close(*logits)
+
+
+def test_a_single_way_or_amount_is_taken_or_clearly_refused():
+    assert build("Stacking", resample="under").resample == ["under"]
+    with pytest.raises(TypeError, match=r"ratios=0\.5"):
+        build("AdaOUBoost", ratios=0.5)
