@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from imbtrain.checks import TensorLike, as_labels, as_logits, as_tensor, check_count, check_finite
+from imbtrain.decision.base import FullPrecision
 from imbtrain.functional.calibration import fit_calibration
 from imbtrain.functional.monotone import BentLine, bend, fit_bent_line
 from imbtrain.functional.weights import as_amounts, as_shares, as_weights, widened
 
 
-class Calibrator(nn.Module):
+class Calibrator(FullPrecision):
     """``softmax(logits / temperature + bias)``, with one bias a class.
 
     The biases undo what samplers and class weights did to the scores, and the temperature undoes

@@ -1,15 +1,16 @@
 """Decide by least expected cost."""
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from imbtrain.checks import TensorLike, check_count
 from imbtrain.costs import CostMatrix
+from imbtrain.decision.base import FullPrecision
 from imbtrain.functional.cost_tables import Costs, cost_table, missing_costs
 from imbtrain.functional.decisions import cheapest_within_budget, cost_threshold, expected_costs
 from imbtrain.functional.weights import as_groups
 
 
-class _CostRule(nn.Module):
+class _CostRule(FullPrecision):
     table: Tensor | None
 
     def __init__(self, costs: Costs | None, multilabel: bool) -> None:
@@ -85,6 +86,11 @@ class Budget(_CostRule):
         limit: int,
         multilabel: bool = False,
     ) -> None:
+        if isinstance(costs, str | int):
+            raise TypeError(
+                f"costs={costs!r} is no CostMatrix. To name the scarce action, pass "
+                f"Budget(costs, action={costs!r}, limit={limit!r})."
+            )
         super().__init__(costs, multilabel)
         self.action = action if isinstance(action, str) else check_count(action, "action", 0)
         self.limit = check_count(limit, "limit", 0)

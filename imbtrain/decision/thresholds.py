@@ -6,10 +6,11 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from imbtrain.checks import TensorLike, as_tensor, check_count
 from imbtrain.costs import CostMatrix, check_shared_costs, widest_float
+from imbtrain.decision.base import FullPrecision
 from imbtrain.functional.scores import as_scores, positive_scores
 from imbtrain.functional.thresholds import (
     Objective,
@@ -20,7 +21,7 @@ from imbtrain.functional.thresholds import (
 from imbtrain.functional.weights import check_open_unit
 
 
-class _ThresholdRule(nn.Module):
+class _ThresholdRule(FullPrecision):
     threshold: Tensor
 
     def __init__(self, num_labels: int | None) -> None:

@@ -137,9 +137,23 @@ def test_the_recall_floor_holds_as_often_as_stated(positives, recall, confidence
         (lambda: it.MinExpectedCost(torch.eye(2)), "which axis"),
         (lambda: it.MinExpectedCost()([0.1]), "has no costs"),
         (lambda: Budget(review_costs(9), action="call", limit=1), "approve"),
+        (lambda: Budget("review", limit=5), "action='review', limit=5"),
         (lambda: Budget(review_costs(9), limit=1)([0.1], groups=[1, 2]), "groups has shape"),
     ],
 )
 def test_bad_input_is_refused(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_model_cast_to_half_precision_decides_as_before(dtype):
+    logits = torch.linspace(-8, 0, 20_000)
+    y = torch.rand(len(logits), generator=torch.Generator().manual_seed(0)) < logits.sigmoid()
+    calibrator = it.Calibrator(2).fit(logits, y)
+    costs = it.CostMatrix.binary(fp=1000, fn=100_000)
+    for rule in (it.MinExpectedCost(costs), BestThreshold().fit(calibrator(logits), y)):
+        model = torch.nn.Sequential(calibrator, rule)
+        expected = model(logits)
+        assert model.to(dtype)(logits).equal(expected)
+    assert calibrator.to("meta", dtype).bias.is_meta
