@@ -13,6 +13,8 @@ _BINS_AN_E_FOLD = 128
 MAX_STEPS = 200
 # Logits that rank no better than chance keep this much spread, so that their order survives.
 _LEAST_SPREAD = 1e-3
+# A row is wild if its logits are wrong by this many times the range of an ordinary row's.
+_WILD = 20
 
 
 def fit_calibration(
@@ -21,7 +23,8 @@ def fit_calibration(
     """The likeliest positive scale and biases.
 
     The biases are free, so each class's mean probability equals its share. About one row is
-    counted as mislabelled, which keeps the scale finite on separable classes.
+    counted as mislabelled, which keeps the scale finite on separable classes. Wildly wrong rows
+    that would halve the scale count as ordinary errors.
 
     Args:
         logits: Finite, ``(N, C)``.
@@ -90,16 +93,41 @@ def _fit_present(
 ) -> tuple[Tensor, Tensor]:
     """The scale and biases, for classes that all have rows."""
     mislabelled = mislabelled_share(labels.bincount(weights.sign()))
+    rows = logits, labels, weights
+    if len(shares) == 2:
+        odds = logits[:, 1].to(weights) - logits[:, 0]
+        means, classes, totals = pooled(odds, labels, weights)
+        rows = as_logits(means), classes, totals
+    scale, bias = _minimise(_Likelihood(*rows, shares, mislabelled))
+    if (tamed := _tamed(*rows, shares)) is not None:
+        steady = _minimise(_Likelihood(tamed, *rows[1:], shares, mislabelled))
+        if steady[0] > 2 * scale:  # the wild rows had flattened the fit
+            return steady
     if len(shares) != 2:
-        return _minimise(_Likelihood(logits, labels, weights, shares, mislabelled))
-    odds = logits[:, 1].to(weights) - logits[:, 0]
-    means, classes, totals = pooled(odds, labels, weights)
-    scale, bias = _minimise(_Likelihood(as_logits(means), classes, totals, shares, mislabelled))
+        return scale, bias
     # Pooling leaves the mean probability off by a hair, which one step on all rows removes.
     probs = odds.mul_(scale).add_(bias.diff()).sigmoid_()
     expected = weights @ probs
     bias[1] += (shares[1] - expected) / (expected - weights @ probs.square_()).clamp_min(1e-30)
     return scale, bias
+
+
+def _tamed(logits: Tensor, labels: Tensor, weights: Tensor, shares: Tensor) -> Tensor | None:
+    """The logits with wildly wrong rows shrunk to an ordinary size; None if there are none.
+
+    The log loss has no bound, so one such row can outweigh all the rest.
+    """
+    top = logits.amax(1)
+    wrong_by = top - logits.gather(1, labels[:, None])[:, 0]
+    if wrong_by.max() <= _WILD:
+        return None
+    reach = top - logits.amin(1)
+    # Classes count alike, or a rare class that stands far apart would not be ordinary.
+    order = reach.argsort()
+    passed = (weights / shares[labels])[order].cumsum(0)
+    ordinary = reach[order[torch.searchsorted(passed, 0.75 * passed[-1])]].clamp_min(1)
+    wild = wrong_by > _WILD * ordinary
+    return logits * (ordinary / reach).where(wild, 1)[:, None] if wild.any() else None
 
 
 def _minimise(likelihood: "_Likelihood") -> tuple[Tensor, Tensor]:

@@ -37,6 +37,25 @@ def test_a_wild_logit_on_the_right_side_blurs_nothing():
     assert_close(fitted(z), it.Calibrator(2).fit(z, y)(z), atol=2e-3, rtol=0)
 
 
+@both_forms
+@pytest.mark.parametrize("positives", [5, 400])
+@pytest.mark.parametrize(("row", "wild"), [(0, 1e4), (-1, -1e4), (0, 1e8)])
+def test_a_wild_logit_on_the_wrong_side_is_one_more_error(segments, positives, row, wild):
+    z, y = rare_event(5000, positives)
+    spoilt = z.index_fill(0, torch.tensor(row), wild)
+    probs = it.Calibrator(2, segments=segments).fit(spoilt, y)(z)[:, 1]
+    clean = it.Calibrator(2).fit(z, y)(z)[:, 1]
+    assert F.binary_cross_entropy(probs, y.float()) < 1.3 * F.binary_cross_entropy(clean, y.float())
+    assert probs.sum() == pytest.approx(positives, rel=0.01, abs=1.5)
+
+
+def test_a_wild_row_among_several_classes_is_one_more_error():
+    truth, y = several_classes(3000)
+    spoilt = truth.clone()
+    spoilt[0, y[0]] = -1e5
+    assert it.Calibrator(4).fit(spoilt, y).temperature == pytest.approx(1, rel=0.1)
+
+
 def test_recovers_a_temperature_and_biases():
     truth, y = several_classes()
     logits = 3 * truth + torch.tensor([-9.0, 4, 0, 20])
