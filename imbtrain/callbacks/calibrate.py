@@ -96,7 +96,8 @@ class Calibrate(Callback):
         if self._calibrator is None:
             raise ValueError(
                 "Calibrate has no calibrator for these weights. Finish a trainer.fit with it or, "
-                "if that ran in other processes, use Calibrate.from_checkpoint(path)."
+                "if that ran in other processes, use Calibrate.from_checkpoint(path). "
+                "Checkpoints saved with weights_only hold none."
             )
         return self._calibrator
 
@@ -136,7 +137,8 @@ class Calibrate(Callback):
         self._is_current = True
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage == "fit":
+        # A Trainer that has finished trains no further, so it would fit no new calibrator.
+        if stage == "fit" and trainer.global_step == 0:
             self._forget()
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
@@ -213,6 +215,18 @@ class Calibrate(Callback):
         if self._checksum is not None:
             self.on_train_end(trainer, pl_module)
 
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        """Drop the calibrator if ``ckpt_path`` brought other weights and none to go with them."""
+        if self._tap or trainer.ckpt_path is None or self._calibrator is None:
+            return
+        checksum = _checksum(pl_module)
+        if self._checksum in (None, checksum):  # None: it has just been loaded
+            self._checksum = checksum
+        else:
+            self._forget()
+
+    on_validation_start = on_predict_start = on_test_start
+
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "fit")
 
@@ -259,6 +273,12 @@ class Calibrate(Callback):
 
     def _fit(self, trainer: Any, held_out: HeldOutPass) -> Scores:
         self.held_out = scores = held_out.gather(trainer.world_size)
+        if not scores.logits.isfinite().all():
+            raise ValueError(
+                f"The validation logits at step {trainer.global_step} hold NaN or infinity, so "
+                "they cannot be calibrated. Check the inputs for gaps; if training has diverged, "
+                "lower the learning rate or raise the precision."
+            )
         calibrator = Calibrator(scores.logits.shape[1], segments=self.segments)
         self._calibrator = calibrator.fit(scores.logits, scores.labels, scores.weights, self.prior)
         self._is_current = True

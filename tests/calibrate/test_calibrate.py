@@ -298,3 +298,35 @@ def test_a_checkpoint_without_a_calibrator_says_so(tmp_path):
     trainer.save_checkpoint(tmp_path / "weights.ckpt", weights_only=True)
     with pytest.raises(ValueError, match="holds no calibrator"):
         it.Calibrate.from_checkpoint(tmp_path / "weights.ckpt")
+
+
+@pytest.mark.parametrize("stage", ["test", "validate", "predict"])
+def test_loading_other_weights_leaves_no_stale_calibrator(tmp_path, stage):
+    class Tested(PlainModule):
+        test_step = predict_step = PlainModule.validation_step
+
+    model, calibrate = Tested(), it.Calibrate("head")
+    saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+    trainer = fit(model, calibrate, saver, enable_checkpointing=True)
+    trainer.save_checkpoint(tmp_path / "bare.ckpt", weights_only=True)
+    run = getattr(trainer, stage)
+    for name in ("bare.ckpt", "epoch=0.ckpt"):
+        run(model, loader(TRAIN), ckpt_path=tmp_path / name)
+        assert_belongs_to(calibrate, model)
+    run(model, loader(TRAIN), ckpt_path=tmp_path / "bare.ckpt")
+    with pytest.raises(ValueError, match="no calibrator"):
+        calibrate.decide(torch.zeros(1, 2))
+
+
+@pytest.mark.parametrize("max_epochs", [2, 3])
+def test_a_second_fit_of_one_trainer_ends_with_a_calibrator(max_epochs):
+    model, calibrate = PlainModule(), it.Calibrate("head")
+    trainer = fit(model, calibrate)
+    trainer.fit_loop.max_epochs = max_epochs
+    trainer.fit(model, loader(TRAIN), loader(VAL))
+    assert_belongs_to(calibrate, model)
+
+
+def test_a_diverged_model_is_named_as_the_cause():
+    with pytest.raises(ValueError, match="diverged"):
+        fit(PlainModule(lr=1e30), it.Calibrate("head"))
