@@ -27,6 +27,19 @@ def as_amounts(values: TensorLike, name: str) -> Tensor:
     return amounts
 
 
+def as_class_amounts(values: TensorLike, name: str) -> Tensor:
+    """:func:`as_amounts` for classes, which pandas' ``value_counts`` lists by size instead."""
+    index = getattr(values, "index", None)
+    if not getattr(index, "is_monotonic_increasing", True):
+        classes = np.asarray(index)
+        if classes.dtype.kind in "biuf":
+            raise ValueError(
+                f"{name} lists the classes in the order {classes[:10].tolist()}. "
+                f"Pass {name}.sort_index()."
+            )
+    return as_amounts(values, name)
+
+
 def as_weights(weights: TensorLike | None, rows: Tensor) -> Tensor:
     """One weight for each of ``rows``, on their device. None weighs each row 1."""
     dtype = widest_float(rows.device)
@@ -52,7 +65,7 @@ def as_groups(groups: TensorLike, rows: int) -> Tensor:
 
 def as_shares(shares: TensorLike, name: str, num_classes: int | None = None) -> Tensor:
     """Class shares that sum to 1, from shares, counts, or the positive rate of two classes."""
-    values = as_amounts(shares, name)
+    values = as_class_amounts(shares, name)
     if values.ndim == 0 and 0 < values < 1:
         values = torch.stack([1 - values, values])
     if values.ndim != 1 or len(values) != (num_classes or max(len(values), 2)) or not values.any():

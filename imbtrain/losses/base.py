@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from imbtrain.checks import IGNORE_INDEX, TensorLike, as_tensor, check_choice
+from imbtrain.costs import CostMatrix
 from imbtrain.functional.losses import sigmoid_cross_entropy, sigmoid_focal, softmax_focal
-from imbtrain.functional.weights import as_amounts, check_range
+from imbtrain.functional.weights import as_amounts, as_class_amounts, check_range
 from imbtrain.losses.targets import Batch, read_batch
 
 
@@ -72,7 +73,7 @@ class Loss(nn.Module):
         self.reduction = reduction
         self.label_smoothing = check_range(label_smoothing, "label_smoothing", 1)
         self.reweighted = True
-        self._weight = None if weight is None else Constant(as_amounts(weight, "weight"))
+        self._weight = None if weight is None else Constant(as_class_amounts(weight, "weight"))
         self._own_weights: Constant | None = None
         self._pos_weight = None
         if pos_weight is not None:
@@ -170,6 +171,11 @@ class Loss(nn.Module):
         if batch.kept is not None:
             losses = losses.where(batch.kept, 0)
         if weights is not None:
+            if isinstance(weights, CostMatrix):
+                raise TypeError(
+                    "weights, the third argument, is a CostMatrix. Pass it as costs= to "
+                    "CostWeightedCrossEntropy or ExpectedCostLoss."
+                )
             losses = losses * batch.per_target(as_tensor(weights, "weights").to(losses))
         if self.reduction == "none":
             return losses.reshape(batch.shape)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from imbtrain.functional.losses import class_balanced_weights, ldam_margins
-from imbtrain.functional.weights import as_amounts, check_range
+from imbtrain.functional.weights import as_class_amounts, check_range
 from imbtrain.losses.base import Constant, Loss
 from imbtrain.losses.targets import Batch
 
@@ -132,7 +132,7 @@ class LDAMLoss(Loss):
 
 
 def _as_counts(counts: Counts, multilabel: bool) -> Tensor:
-    sizes = as_amounts(counts, "counts")
+    sizes = as_class_amounts(counts, "counts")
     if multilabel and sizes.shape[1:] != (2,):
         raise ValueError(
             f"counts has shape {tuple(sizes.shape)}. With multilabel=True pass each label's "

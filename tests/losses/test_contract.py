@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -214,3 +215,22 @@ def test_settings_for_other_classes_are_refused(name):
         build(name, 3, weight=[1, 2, 3])(torch.zeros(5, 4), torch.zeros(5).long())
     with pytest.raises(ValueError, match="one weight for each row"):
         build(name)(torch.zeros(5, 2), torch.zeros(5).long(), torch.ones(4))
+
+
+def test_counts_in_order_of_size_are_refused():
+    counts = pd.Series([0, 1, 1, 1, 2, 2]).value_counts()
+    for build in (
+        it.LogitAdjustedLoss,
+        lambda values: it.FocalLoss(weight=1 / values),
+        lambda values: it.Calibrator.from_priors([1, 1, 1], values),
+    ):
+        with pytest.raises(ValueError, match=r"order \[1, 2, 0\].*sort_index"):
+            build(counts)
+    shift = it.LogitAdjustedLoss(counts.sort_index()).log_shift
+    assert shift.exp().tolist() == pytest.approx([6, 2, 3])
+
+
+def test_costs_passed_as_weights_are_refused():
+    costs = it.CostMatrix.binary(fp=1, fn=9)
+    with pytest.raises(TypeError, match="as costs="):
+        it.CostWeightedCrossEntropy(costs)(torch.zeros(2), torch.ones(2), costs)
