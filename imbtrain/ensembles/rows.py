@@ -40,8 +40,16 @@ def as_features(x: TensorLike | csr_array) -> Features:
 
 def check_column(values: ArrayLike | None, name: str, rows: int) -> None:
     """Refuse ``values`` unless they are absent, or one for each row."""
-    if values is not None and np.shape(values) != (rows,):
-        raise ValueError(f"{name} has shape {np.shape(values)} for {rows} rows. Pass one a row.")
+    if values is None:
+        return
+    column = np.asarray(values)
+    if column.shape != (rows,):
+        raise ValueError(f"{name} has shape {column.shape} for {rows} rows. Pass one a row.")
+    missing = column != column  # NaN and NaT
+    if column.dtype == object:
+        missing |= np.array([value is None for value in column], bool)
+    if missing.any():
+        raise ValueError(f"{name}[{missing.argmax()}] is missing. Fill it in, or drop the row.")
 
 
 def chunk_rows(x: Features) -> int:
