@@ -32,7 +32,7 @@ CALLBACKS = {
     "EmbeddingBorderlineSMOTE": it.EmbeddingBorderlineSMOTE,
     "EmbeddingADASYN": it.EmbeddingADASYN,
     "EmbeddingMixup": it.EmbeddingMixup,
-    "EmbeddingMixup, spread=0": partial(it.EmbeddingMixup, spread=0),
+    "EmbeddingSMOTE on BalancedSampler": it.EmbeddingSMOTE,
 }
 BASELINES = ["plain", "WeightedRandomSampler", "input SMOTE", "offset alone"]
 METHODS = list(dict.fromkeys([*BASELINES, *CALLBACKS]))
@@ -104,6 +104,8 @@ def run(method, seed, train, test, build, batch_size, steps):
         x = flat.reshape(-1, *x.shape[1:])
     if method == "WeightedRandomSampler":
         sampler = WeightedRandomSampler(1 / np.bincount(y)[y], len(y))
+    if method == "EmbeddingSMOTE on BalancedSampler":
+        sampler = it.BalancedSampler(y, power=0.5, seed=seed)
     torch.manual_seed(seed)
     model, dataset = build(), TensorDataset(torch.from_numpy(x), torch.from_numpy(y))
     loader = it.DataLoader(dataset, batch_size, sampler is None, sampler, drop_last=True)
@@ -128,6 +130,7 @@ def report(results):
         scores = results[results["set"].isin(names)].pivot(
             index=["set", "seed"], columns="method", values=metric
         )
+        scores = scores.dropna(axis=1)  # means over different runs do not compare
         if len(scores):
             baselines = [name for name in BASELINES if name in scores]
             print_header(f"{title}, {metric}", "Mean", *(f"Over {name}" for name in baselines))
@@ -135,7 +138,8 @@ def report(results):
                 gains = ("" if method == b else paired(scores, method, b) for b in baselines)
                 print_row(method, f"{scores[method].mean():.3f}", *gains)
     scores = results.pivot(index=["set", "seed"], columns="method", values="AP")
-    methods = [name for name in CALLBACKS if name in scores]
+    scores = scores.drop("one_in_10000", errors="ignore")
+    methods = [name for name in METHODS[1:] if name in scores]
     print_header("AP over plain", "Plain", *methods)
     for name, rows in scores.groupby("set"):
         print_row(name, f"{rows['plain'].mean():.3f}", *(paired(rows, m, "plain") for m in methods))

@@ -98,8 +98,7 @@ class EmbeddingMixup(EmbeddingOversampling):
         options: Those of :class:`EmbeddingOversampling`.
 
     Reference:
-        Verma et al. (2019), Manifold Mixup, ICML; Yin et al. (2019), Feature Transfer Learning for
-        Face Recognition with Under-Represented Data, CVPR.
+        Verma et al. (2019), Manifold Mixup, ICML.
     """
 
     def __init__(
