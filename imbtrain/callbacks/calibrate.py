@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from itertools import chain
 from os import PathLike
 from typing import Any
 
@@ -17,6 +16,7 @@ from imbtrain.batches import LabelSource, weight_source
 from imbtrain.callbacks.base import Callback
 from imbtrain.callbacks.held_out import HeldOutPass, Scores, check_real_life_mix
 from imbtrain.callbacks.logit_tap import LogitTap
+from imbtrain.callbacks.model_weights import averaged_weights, weights_checksum
 from imbtrain.checks import TensorLike
 from imbtrain.costs import CostMatrix, check_shared_costs
 from imbtrain.decision import Calibrator, MinExpectedCost
@@ -179,7 +179,7 @@ class Calibrate(Callback):
     ) -> None:
         if self._tap and self._pass and dataloader_idx == (self.dataloader_idx or 0):
             if batch_idx == 0:
-                self._checksum = _checksum(pl_module)
+                self._checksum = weights_checksum(pl_module)
             self._tap.listen()
 
     def on_validation_batch_end(
@@ -206,7 +206,7 @@ class Calibrate(Callback):
             checkpoint["callbacks"][self.state_key] = self.state_dict()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        changed = self._checksum != _checksum(pl_module) or self._calibrator is None
+        changed = self._checksum != weights_checksum(pl_module) or self._calibrator is None
         if trainer.strategy.reduce_boolean_decision(changed, all=False):
             self._refit(trainer, pl_module)
 
@@ -219,7 +219,7 @@ class Calibrate(Callback):
         """Drop the calibrator if ``ckpt_path`` brought other weights and none to go with them."""
         if self._tap or trainer.ckpt_path is None or self._calibrator is None:
             return
-        checksum = _checksum(pl_module)
+        checksum = weights_checksum(pl_module)
         if self._checksum in (None, checksum):  # None: it has just been loaded
             self._checksum = checksum
         else:
@@ -267,8 +267,9 @@ class Calibrate(Callback):
         held_out, index = self._new_pass(trainer), self.dataloader_idx or 0
         counts = trainer.fit_loop.epoch_loop.val_loop.max_batches
         limit = None if counts[index] == torch.inf else counts[index]
-        self._tap.replay(trainer, held_out, limit, index if len(counts) > 1 else None)
-        self._checksum = _checksum(pl_module)
+        with averaged_weights(trainer, pl_module):
+            self._tap.replay(trainer, held_out, limit, index if len(counts) > 1 else None)
+            self._checksum = weights_checksum(pl_module)
         self._fit(trainer, held_out)
 
     def _fit(self, trainer: Any, held_out: HeldOutPass) -> Scores:
@@ -308,10 +309,3 @@ def _refuse_bent_scores(module: nn.Module, args: Any, output: Any) -> None:
             "cannot undo, so Calibrate would apply them twice. Either remove Calibrate and decide "
             "by argmax, or train with cross-entropy and give the costs to Calibrate alone."
         )
-
-
-def _checksum(module: nn.Module) -> int:
-    """A sum over the weights' bits, which is the same on every device."""
-    tensors = chain(module.parameters(), module.buffers())
-    floats = (t.detach().flatten() for t in tensors if t.is_floating_point() and not t.is_sparse)
-    return sum(int(values.view(torch.int16).sum()) for values in floats)

@@ -104,6 +104,25 @@ def test_each_checkpoint_holds_the_calibrator_of_its_weights(tmp_path):
         assert_belongs_to(restored, PlainModule.load_from_checkpoint(path))
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_checkpoints_of_averaged_weights_hold_their_calibrator(tmp_path, order):
+    averaging = pytest.importorskip("lightning.pytorch.callbacks.weight_averaging").WeightAveraging
+    model, calibrate = PlainModule(), it.Calibrate("head")
+    saver = ModelCheckpoint(tmp_path, every_n_train_steps=7, save_top_k=-1)
+    fit(model, *[calibrate, averaging()][::order], saver, enable_checkpointing=True)
+    assert_belongs_to(calibrate, model)
+    for name in ("epoch=0-step=7.ckpt", "epoch=1-step=14.ckpt"):
+        path = tmp_path / name
+        assert_belongs_to(
+            it.Calibrate.from_checkpoint(path), PlainModule.load_from_checkpoint(path)
+        )
+
+    torch.manual_seed(0)
+    unsaved = PlainModule()
+    fit(unsaved, averaging())
+    torch.testing.assert_close(model.state_dict(), unsaved.state_dict(), atol=0, rtol=0)
+
+
 def test_extra_passes_leave_no_trace_on_training(tmp_path):
     class Counting(PlainModule):
         validated = 0
