@@ -1,5 +1,6 @@
 """Turn a loss's class weights on only late in training."""
 
+import math
 from typing import Any
 
 from imbtrain.callbacks.base import Callback
@@ -40,6 +41,15 @@ class DeferredReweighting(Callback):
             raise ValueError(
                 "DeferredReweighting cannot tell how long this run is. "
                 "Give the Trainer max_epochs or max_steps."
+            )
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        by_whole_epochs = trainer.num_training_batches == math.inf and trainer.max_steps < 0
+        if by_whole_epochs and (trainer.max_epochs - 1) / trainer.max_epochs < self.start < 1:
+            raise ValueError(
+                f"start={self.start} falls inside the last of {trainer.max_epochs} epochs, but the "
+                "training data has no length, so the weights would never start. Give the Trainer "
+                "max_steps."
             )
 
     def on_train_batch_start(

@@ -63,3 +63,15 @@ def test_refuses_what_it_cannot_schedule():
         fit(Module(it.FocalLoss()), max_epochs=1)
     with pytest.raises(ValueError, match="max_epochs or max_steps"):
         fit(Module(it.LDAMLoss(COUNTS)), max_epochs=-1)
+
+
+def test_a_stream_must_reach_the_start():
+    def weighted(**limits):
+        module = Module(it.LDAMLoss(COUNTS))
+        stream = iter([blobs(COUNTS)] * 4)
+        quiet_trainer(callbacks=[DeferredReweighting(0.5)], **limits).fit(module, stream)
+        return module.weighted
+
+    with pytest.raises(ValueError, match="never start"):
+        weighted(max_epochs=1)
+    assert weighted(max_steps=4) == [False, False, True, True]
