@@ -21,6 +21,8 @@ def as_tensor(values: TensorLike, name: str) -> Tensor:
         return values
     try:
         array = np.asarray(values)
+        if array.dtype == object:  # as from a DataFrame that mixes floats and booleans
+            array = np.array(array.tolist())
     except ValueError as error:
         raise ValueError(f"{name} is ragged. Give every row the same length.") from error
     if array.dtype.kind not in "biuf":
@@ -30,7 +32,8 @@ def as_tensor(values: TensorLike, name: str) -> Tensor:
         )
     if array.dtype.kind == "u" and array.itemsize > 1:  # torch has few kernels for these
         array = array.astype(np.int64)
-    if not array.flags.writeable or not array.dtype.isnative or min(array.strides, default=0) < 0:
+    odd_strides = any(step < 0 or step % array.itemsize for step in array.strides)
+    if odd_strides or not array.flags.writeable or not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     return torch.from_numpy(array)
 

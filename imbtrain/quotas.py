@@ -79,10 +79,10 @@ def checked_ratio(ratio: float | None) -> Fraction:
     """A rare-to-common ratio as an exact fraction; None means 1."""
     if ratio is None:
         return Fraction(1)
-    if isinstance(ratio, str) or not 0 < ratio <= 1:
+    if isinstance(ratio, str | Mapping) or not 0 < ratio <= 1:
         raise ValueError(
             f"ratio={ratio!r} is out of range. It is rare rows over common rows, above 0 and "
-            "at most 1: pass 0.1 for one rare row to ten common ones."
+            "at most 1: pass 0.1 for one rare row to ten common ones, or counts= for exact sizes."
         )
     return _as_written(ratio)
 

@@ -2,13 +2,14 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
 
 import imbtrain
 from imbtrain.batches import batch_labels
-from imbtrain.checks import as_labels, as_probabilities, check_finite
+from imbtrain.checks import as_labels, as_probabilities, as_tensor, check_finite
 from imbtrain.heads import find_head
 from imbtrain.quotas import oversampled_counts, undersampled_counts
 from tests.support import PlainModule
@@ -47,6 +48,12 @@ def test_other_labels_are_refused(labels):
 def test_values_that_are_not_probabilities_are_refused(values):
     with pytest.raises(ValueError, match="not probabilities"):
         as_probabilities(values)
+
+
+def test_tables_of_mixed_number_types_are_numbers():
+    table = pd.DataFrame({"a": [0.5, 2], "b": [True, False], "c": pd.array([1, 2], "Int64")})
+    assert as_tensor(table, "x").tolist() == [[0.5, 1, 1], [2, 0, 2]]
+    assert as_tensor(table[["a", "b"]].to_records()["a"], "x").tolist() == [0.5, 2]
 
 
 def test_only_truly_infinite_values_are_refused():
