@@ -26,7 +26,7 @@ RUNS = {
     "samplers": ["draw huge loader stream"],
     "sampler_peers": [""],
     "embedding_quality": ["--results {results}"],
-    "embedding_cost": [""],
+    "embedding_cost": ["--rounds 4"],
     "losses": ["speed", "step", "rare"],
     "decisions": ["calibration", "floor", "coverage", "speed", "metrics"],
     "ensembles": ["speed", "scores"],
@@ -36,8 +36,12 @@ RUNS = {
     "questions.data_or_loss": ["scores", "time"],
     "questions.bias_variance": [""],
 }
-# Page faults would swamp a loss's few milliseconds.
-KEEP_MEMORY = dict.fromkeys(["MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"], "4000000000")
+# These keep glibc from handing memory back, whose page faults would swamp small differences.
+KEEP = {"MALLOC_TRIM_THRESHOLD_": "4000000000"}
+ENVIRONMENTS = {
+    "losses": KEEP | {"MALLOC_MMAP_THRESHOLD_": "4000000000"},
+    "embedding_cost": KEEP | {"MALLOC_MMAP_MAX_": "0"},
+}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", default=list(RUNS), help=f"some of {', '.join(RUNS)}")
@@ -53,7 +57,7 @@ for name in options.names:
             paths = {"creditcard": options.creditcard, "results": f"{folder}/results.jsonl"}
             words = [word.format(**paths) for word in arguments.split()]
             print(f"\n## {name}", *words, flush=True)
-            environment = dict(os.environ) | (KEEP_MEMORY if name == "losses" else {})
+            environment = dict(os.environ) | ENVIRONMENTS.get(name, {})
             command = [sys.executable, "-m", f"benchmarks.{name}", *words]
             if subprocess.run(command, env=environment, check=False).returncode:
                 failed.append(name)

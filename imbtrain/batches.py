@@ -17,16 +17,17 @@ def weight_source(given: LabelSource, datamodule: object) -> LabelSource:
     return getattr(datamodule, "weight_position", None) if given is None else given
 
 
-def batch_labels(batch: Any, source: LabelSource = None) -> Tensor:
+def batch_labels(batch: Any, source: LabelSource = None, name: str = "labels") -> Tensor:
     """A batch's labels, in the shape and type that the batch holds them.
 
     Args:
         batch: What the loader gave.
         source: A key, a position or a function of the batch. By default the labels are a
             sequence's second item, or a mapping's ``labels``, ``label``, ``target`` or ``y``.
+        name: The argument that gave ``source``, if it finds something else, such as weights.
     """
     if callable(source):
-        return as_tensor(source(batch), "labels(batch)")
+        return as_tensor(source(batch), f"{name}(batch)")
     if isinstance(batch, Mapping):
         keys = [key for key in (LABEL_KEYS if source is None else [source]) if key in batch]
         if len(keys) == 1:
@@ -40,6 +41,6 @@ def batch_labels(batch: Any, source: LabelSource = None) -> Tensor:
     else:
         found = f"is a {type(batch).__name__}"
     raise ValueError(
-        f"Cannot tell where the labels are: the batch {found}, and labels={source!r}. "
-        "Pass labels= with their key or position, or a function of the batch."
+        f"Cannot tell where the {name} are: the batch {found}, and {name}={source!r}. "
+        f"Pass {name}= with their key or position, or a function of the batch."
     )

@@ -134,7 +134,11 @@ class CostMatrix:
 
     def expand(self, rows: int) -> CostMatrix:
         """These costs as one matrix for each of ``rows`` rows, without a copy."""
-        self.check_fits(rows=rows)
+        if self.per_example and rows != len(self.by_action):
+            raise ValueError(
+                f"costs has values for {len(self.by_action)} rows but the data has {rows}. "
+                "Select the matching rows with costs[index]."
+            )
         return self._holding(self.by_action.expand(rows, -1, -1))
 
     def to(self, device: torch.device | str) -> CostMatrix:
@@ -152,19 +156,6 @@ class CostMatrix:
         options = self.given(target)
         taken = as_labels(actions, "actions", rows=len(options), num_classes=self.num_actions)
         return options.gather(1, taken[:, None].to(options.device))[:, 0]
-
-    def check_fits(self, *, rows: int | None = None, num_classes: int | None = None) -> None:
-        """Refuse to be applied to another number of rows or classes."""
-        if num_classes is not None and num_classes != self.num_classes:
-            raise ValueError(
-                f"costs covers {self.num_classes} classes but the data has {num_classes}. "
-                "Give each action one cost for each class."
-            )
-        if rows is not None and self.per_example and rows != len(self.by_action):
-            raise ValueError(
-                f"costs has values for {len(self.by_action)} rows but the data has {rows}. "
-                "Select the matching rows with costs[index]."
-            )
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain containers; ``CostMatrix(**state)`` restores them."""

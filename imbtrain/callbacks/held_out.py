@@ -45,7 +45,7 @@ class HeldOutPass:
         if self.costs is not None:
             costs = check_costs(self.costs(batch)).to("cpu").expand(len(labels))[item[kept]]
         if self.weights is not None:
-            weights = batch_labels(batch, self.weights).cpu().flatten()
+            weights = batch_labels(batch, self.weights, "weights").cpu().flatten()
             weights = weights[kept if len(weights) == len(kept) else item[kept]]
         rows = as_labels(labels.flatten()[kept], num_classes=logits.shape[1])
         self._parts.append(Scores(logits[kept], rows, costs, weights))

@@ -81,7 +81,7 @@ class Classifier(LightningModule):
         extras: dict[str, Any] = {} if self.costs is None else {"costs": self.costs(batch)}
         source = weight_source(self.weights, getattr(self.trainer, "datamodule", None))
         if source is not None:
-            weights = [*weights, batch_labels(batch, source)]
+            weights = [*weights, batch_labels(batch, source, "weights")]
         if weights:
             if not isinstance(self.loss, Loss):
                 raise TypeError(
