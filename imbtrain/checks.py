@@ -132,6 +132,18 @@ def check_finite(values: Tensor, name: str) -> None:
         )
 
 
+def check_class_order(values: TensorLike, name: str) -> None:
+    """Refuse values by class in another order, as pandas' ``value_counts`` gives them by size."""
+    index = getattr(values, "index", None)
+    if not getattr(index, "is_monotonic_increasing", True):
+        classes = np.asarray(index)
+        if classes.dtype.kind in "biuf":
+            raise ValueError(
+                f"{name} lists the classes in the order {classes[:10].tolist()}. "
+                f"Pass {name}.sort_index()."
+            )
+
+
 def check_choice(value: Any, name: str, choices: Sequence[Any]) -> None:
     """Refuse a value that is not one of ``choices``."""
     if value not in choices:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from imbtrain.checks import TensorLike, as_labels, as_tensor, check_choice
+from imbtrain.checks import TensorLike, as_labels, as_tensor, check_choice, check_class_order
 
 
 class CostMatrix:
@@ -94,6 +94,7 @@ class CostMatrix:
 
         The cheapest decisions then maximise balanced accuracy. An absent class costs nothing.
         """
+        check_class_order(counts, "counts")
         sizes = _as_costs(counts, "counts")
         if sizes.ndim != 1 or (sizes < 0).any() or not sizes.any():
             raise ValueError(f"counts={sizes.tolist()} is not a count or share for each class.")

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from imbtrain.checks import TensorLike, as_tensor
+from imbtrain.checks import TensorLike, as_tensor, check_class_order
 from imbtrain.costs import widest_float
 
 
@@ -28,15 +28,8 @@ def as_amounts(values: TensorLike, name: str) -> Tensor:
 
 
 def as_class_amounts(values: TensorLike, name: str) -> Tensor:
-    """:func:`as_amounts` for classes, which pandas' ``value_counts`` lists by size instead."""
-    index = getattr(values, "index", None)
-    if not getattr(index, "is_monotonic_increasing", True):
-        classes = np.asarray(index)
-        if classes.dtype.kind in "biuf":
-            raise ValueError(
-                f"{name} lists the classes in the order {classes[:10].tolist()}. "
-                f"Pass {name}.sort_index()."
-            )
+    """:func:`as_amounts`, one for each class in index order."""
+    check_class_order(values, name)
     return as_amounts(values, name)
 
 

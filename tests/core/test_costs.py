@@ -54,6 +54,7 @@ def test_a_later_change_to_the_input_does_not_reach_the_costs():
         (lambda: CostMatrix([[0, 1], [5]], rows="actual"), "ragged"),
         (lambda: CostMatrix.binary(fp=1, fn=[1, float("nan")]), r"fn\[1\] is nan"),
         (lambda: CostMatrix.binary(fp=[1, 2, 3], fn=[1, 2]), "one length"),
+        (lambda: CostMatrix.balanced(pd.Series([1, 1, 0]).value_counts()), "sort_index"),
         (lambda: CostMatrix.binary(fp="high", fn=1), "fp holds"),
         (lambda: CostMatrix.from_actions({"a": [0, 1], "b": [1, 0, 2]}), "each class"),
         (lambda: CostMatrix.binary(fp=1, fn=[1, 2]).given([0, 1, 1]), "2 rows but the data has 3"),
