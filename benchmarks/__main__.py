@@ -31,6 +31,7 @@ RUNS = {
     "decisions": ["calibration", "floor", "coverage", "speed", "metrics"],
     "ensembles": ["speed", "scores"],
     "runs": ["sizes", "stream", "compare", "help"],
+    "methods": [""],
     "questions.ranking": [""],
     "questions.outliers": [""],
     "questions.data_or_loss": ["scores", "time"],

@@ -24,7 +24,7 @@ def write_table(path, rows, one_in):
     """Uniform features and a category. Three of the features are shifted in the rare rows."""
     columns = [f"(random() + {0.5 * (i < 3)} * label)::FLOAT AS x{i}" for i in range(FEATURES)]
     with duckdb.connect() as database:
-        database.sql("SET threads = 1; SELECT setseed(0)")
+        database.execute("SET threads = 1").execute("SELECT setseed(0)").fetchall()
         database.sql(
             f"COPY (SELECT {', '.join(columns)}, 'shop ' || hash(i) % 4 AS shop, label FROM "
             f"(SELECT i, (i % {one_in} = 0)::INT AS label FROM range({rows}) AS t(i))) TO '{path}'"

@@ -163,7 +163,7 @@ def _rejected(
 ) -> Tensor:
     """The outvoted rows of ``classes``, the most outvoted first, and then their neighbours."""
     suspects = find_suspects(points, y, classes, k, vote).sort().values
-    neighbours = nearest_others(points, suspects, k)[1]
+    neighbours = nearest_others(points, None if len(suspects) == len(y) else suspects, k)[1]
     lost = rules.outvoted(y[suspects], y[neighbours], vote)
     rows, neighbours = suspects[lost], neighbours[lost]
     rows = rows[rules.count_others(y[rows], y[neighbours]).argsort(descending=True, stable=True)]

@@ -87,7 +87,10 @@ def suits_tree(query: Tensor, reference: Tensor, rival: float) -> bool:
     # In n dimensions, four times the neighbours lie within 4 ** (1 / n) times the distance.
     radii = search_float64(query[:: len(query) // 24 + 1], reference, 32)[0]
     spanned = (math.log(4) / (radii[:, 31] / radii[:, 7]).log()).nan_to_num(0)
-    return bool(_tree_cost((spanned + 1).clamp(max=query.shape[1])).mean() < after_building)
+    # In many dimensions a query visits a share of the tree, and a large one outgrows the cache.
+    growth = max(len(reference) / 20_000, 1) ** 0.6
+    cost = _tree_cost((spanned + 1).clamp(max=query.shape[1])).mean() * growth
+    return bool(cost < after_building)
 
 
 def _tree_cost(dimensions: Tensor) -> Tensor:
