@@ -82,6 +82,9 @@ class Pricing:
 
         Without ``realised``, the columns that are known only afterwards are not read.
         """
+        if not self.columns:  # at once, since 1,000 classes make a million cells
+            cells = np.array(list(self.actions.values()))
+            return CostMatrix(cells, rows="predicted", actions=list(self.actions))
         values: dict[str, Any] = dict(self.typical)
         for name in self.columns:
             if table is None:
