@@ -61,3 +61,5 @@ from .samplers import SMOTESampler as SMOTESampler
 from .samplers import UnderSampler as UnderSampler
 from .samplers import WeightedSampler as WeightedSampler
 from .samplers import embed as embed
+
+__version__: str

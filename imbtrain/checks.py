@@ -97,6 +97,8 @@ def as_probabilities(probs: TensorLike, name: str = "probs") -> Tensor:
     if values.shape[1] == 1:
         values = torch.cat([1 - values, values], 1)
     slack = max(1e-3, 2 * torch.finfo(values.dtype).eps)
+    if torch.compiler.is_compiling():  # an exported graph cannot branch on values
+        return values
     valid = (values >= 0).all(1) & ((values.sum(1) - 1).abs() <= slack)
     if not valid.all():
         row = int((~valid).nonzero()[0])
@@ -132,16 +134,34 @@ def check_finite(values: Tensor, name: str) -> None:
         )
 
 
-def check_class_order(values: TensorLike, name: str) -> None:
-    """Refuse values by class in another order, as pandas' ``value_counts`` gives them by size."""
+def check_class_order(values: object, name: str) -> None:
+    """Refuse a Series by class in another order, as pandas' ``value_counts`` gives by size."""
     index = getattr(values, "index", None)
-    if not getattr(index, "is_monotonic_increasing", True):
-        classes = np.asarray(index)
-        if classes.dtype.kind in "biuf":
-            raise ValueError(
-                f"{name} lists the classes in the order {classes[:10].tolist()}. "
-                f"Pass {name}.sort_index()."
-            )
+    if getattr(values, "ndim", 0) == 1 and not getattr(index, "is_monotonic_increasing", True):
+        raise ValueError(
+            f"{name} lists the classes in the order {np.asarray(index)[:10].tolist()}, which need "
+            f"not be that of their indices. Count the class indices, or pass {name}.sort_index() "
+            "if np.unique numbered them."
+        )
+
+
+def refuse_probabilities(logits: Tensor, remedy: str, *, columns_apart: bool = False) -> None:
+    """Refuse ``(N, C)`` logits that are plainly probabilities, a few stray rows aside.
+
+    Args:
+        logits: What should be logits.
+        remedy: The end of the error.
+        columns_apart: Whether each column scores a class or label of its own, with no softmax.
+    """
+    values = logits.detach()[:: len(logits) // 1000 + 1].float()
+    fits = ((values >= 0) & (values <= 1)).all(1)
+    if not columns_apart:
+        fits &= (values.sum(1) - 1).abs() < 0.01
+    # A few logits may lie between 0 and 1 by chance.
+    is_telling = len(values) >= (20 if columns_apart else 3) and (values != values[0]).any()
+    if is_telling and fits.float().mean() >= 0.95:
+        found = "lie between 0 and 1" if columns_apart else "sum to 1 in each row"
+        raise ValueError(f"The logits {found}, as probabilities do. {remedy}")
 
 
 def check_choice(value: Any, name: str, choices: Sequence[Any]) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from imbtrain.checks import TensorLike, as_labels, as_tensor, check_choice, check_class_order
+from imbtrain.devices import moved, moved_like, widest_float
 
 
 class CostMatrix:
@@ -127,7 +128,7 @@ class CostMatrix:
         if isinstance(index, tuple):
             raise TypeError("An index selects rows. Read single costs from by_action.")
         if not isinstance(index, slice):
-            index = as_tensor(index, "index").to(self.by_action.device)
+            index = moved(as_tensor(index, "index"), self.by_action.device)
             if index.ndim > 1:
                 raise ValueError(f"index has shape {tuple(index.shape)}. Pass one dimension.")
             index = index if index.dtype == torch.bool else index.long()
@@ -144,13 +145,15 @@ class CostMatrix:
 
     def to(self, device: torch.device | str) -> CostMatrix:
         """These costs on ``device``."""
-        return self._holding(self.by_action.to(device, widest_float(device)))
+        return self._holding(moved(self.by_action, device, widest_float(device)))
 
     def given(self, target: TensorLike) -> Tensor:
         """What each action would cost each row, given the row's actual class: ``(N, A)``."""
         labels = as_labels(target, "target", num_classes=self.num_classes)
         table = self.to(labels.device).expand(len(labels)).by_action
-        return table[torch.arange(len(labels), device=labels.device), :, labels]
+        options = table[torch.arange(len(labels), device=labels.device), :, labels]
+        check_finite_costs(options)
+        return options
 
     def incurred(self, actions: TensorLike, target: TensorLike) -> Tensor:
         """What each row's action cost, ``(N,)``."""
@@ -161,12 +164,14 @@ class CostMatrix:
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain containers; ``CostMatrix(**state)`` restores them."""
         actions = None if self.actions is None else list(self.actions)
-        return {"values": self.by_action.cpu(), "rows": "predicted", "actions": actions}
+        return {"values": self.to("cpu").by_action, "rows": "predicted", "actions": actions}
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, CostMatrix):
             return NotImplemented
-        return self.actions == other.actions and self.by_action.cpu().equal(other.by_action.cpu())
+        return self.actions == other.actions and self.to("cpu").by_action.equal(
+            other.to("cpu").by_action
+        )
 
     def __repr__(self) -> str:
         if self.per_example or self.by_action.numel() > 25:
@@ -203,21 +208,22 @@ def check_shared_costs(costs: object, owner: str) -> CostMatrix:
     return checked
 
 
-def widest_float(device: torch.device | str) -> torch.dtype:
-    """float64, except on Apple GPUs, which lack it."""
-    return torch.float32 if torch.device(device).type == "mps" else torch.float64
-
-
-def _as_costs(values: TensorLike, name: str) -> Tensor:
-    costs = as_tensor(values, name).detach()
-    costs = costs.to(widest_float(costs.device))
-    bad = ~costs.isfinite()
-    if not torch.compiler.is_compiling() and bad.any():
+def check_finite_costs(costs: Tensor, name: str = "costs") -> None:
+    """Refuse NaN and infinity, which would decide a row's action in silence."""
+    if not torch.compiler.is_compiling() and (bad := ~costs.isfinite()).any():
         where = bad.nonzero()[0].tolist()
         raise ValueError(
             f"{name}{where or ''} is {costs[tuple(where)].item()}. Costs must be finite; "
             "to rule an action out, give it a large cost."
         )
+
+
+def _as_costs(values: TensorLike, name: str) -> Tensor:
+    costs = as_tensor(values, name).detach()
+    costs = costs.to(widest_float(costs.device))
+    # On a GPU a check would stall the training step, so decisions and metrics make it instead.
+    if costs.is_cpu:
+        check_finite_costs(costs, name)
     return costs
 
 
@@ -225,12 +231,11 @@ def _stack_cells(cells: Mapping[str, TensorLike]) -> Tensor:
     """Numbers and per-row values side by side: ``(cells,)``, or ``(N, cells)``."""
     values = {name: _as_costs(cell, name) for name, cell in cells.items()}
     values = {name: v[:, 0] if v.shape[1:] == (1,) else v for name, v in values.items()}
-    per_row = {name: value for name, value in values.items() if value.ndim}
-    shapes = {name: tuple(value.shape) for name, value in per_row.items()}
+    shapes = {name: tuple(value.shape) for name, value in values.items() if value.ndim}
     if len(set(shapes.values())) > 1 or any(len(shape) > 1 for shape in shapes.values()):
         raise ValueError(
             f"The costs have shapes {shapes}. Each must be a number or one value a row, "
             "all of one length."
         )
-    like = next(iter((per_row or values).values()))
-    return torch.stack([value.to(like).expand_as(like) for value in values.values()], -1)
+    like = max(values.values(), key=lambda value: (value.ndim, not value.is_cpu))
+    return torch.stack([moved_like(value, like).expand_as(like) for value in values.values()], -1)

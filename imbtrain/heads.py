@@ -1,62 +1,118 @@
 """Find the submodule that turns a model's embeddings into its logits."""
 
 import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
 
-from torch import nn
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from imbtrain.patching import MethodPatch
 
 logger = logging.getLogger("imbtrain")
 
 
-def find_head(model: nn.Module, name: str | None = None) -> tuple[str, nn.Module]:
-    """The submodule called ``name`` or, with no name, the model's output ``nn.Linear``.
-
-    Returns:
-        The head's name and the head.
-    """
-    linears = {key: layer for key, layer in model.named_modules() if isinstance(layer, nn.Linear)}
-    candidates = _output_layers(linears)
-    if name is None:
-        if len(candidates) != 1:
-            found = f"The candidates are {candidates}" if candidates else "It has no nn.Linear"
-            raise ValueError(
-                f"Cannot tell which layer of {type(model).__name__} gives the logits. {found}. "
-                "Pass head= with that submodule's name."
-            )
-        name = candidates[0]
-        logger.info("Using %r as the head of %s.", name, type(model).__name__)
-    elif not isinstance(name, str):
+def named_head(model: nn.Module, name: str) -> nn.Module:
+    """The submodule called ``name``."""
+    if not isinstance(name, str):
         raise TypeError(
             f"head is a {type(name).__name__}. Pass the submodule's name, as named_modules() "
             "gives it."
         )
     try:
-        return name, model.get_submodule(name)
+        return model.get_submodule(name)
     except AttributeError:
-        known = dict.fromkeys([*candidates, *dict(model.named_children())])
+        known = dict.fromkeys([*list(linear_layers(model))[-3:], *dict(model.named_children())])
         raise ValueError(
             f"head={name!r} is not a submodule of {type(model).__name__}. "
             f"Name the one that gives the logits, such as one of {list(known)}."
         ) from None
 
 
-def _output_layers(linears: dict[str, nn.Linear]) -> list[str]:
-    """The layers whose output no other layer seems to read, judged by their widths."""
-    names, layers = list(linears), list(linears.values())
-    widths = {layer.in_features for layer in layers}
-    last = len(layers) - 1
-    return [
-        names[i]
-        for i, layer in enumerate(layers)
-        # A layer that widens mid-model is a packed projection, such as attention's qkv.
-        if (layer.out_features not in widths and layer.out_features <= layer.in_features)
-        or (i == last and not _feeds_earlier_head(layer, layers[:last], widths))
-    ]
+def linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
 
 
-def _feeds_earlier_head(layer: nn.Linear, earlier: list[nn.Linear], widths: set[int]) -> bool:
-    return any(
-        other.in_features == layer.out_features
-        and other.out_features not in widths
-        and other.out_features <= other.in_features
-        for other in earlier
-    )
+def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors in any nest of sequences, mappings and dataclasses."""
+    found: list[Tensor] = []
+    apply_to_collection(value, Tensor, lambda t: found.append(t) or t, allow_frozen=True)  # type: ignore[func-returns-value]
+    return found
+
+
+class HeadSearch(TorchFunctionMode):
+    """Follows one forward pass to see which ``nn.Linear`` layers feed no other.
+
+    Neither the order in which layers were defined nor their widths can tell that.
+
+    Attributes:
+        last_layers: Those layers by name, each with a copy of what its calls returned.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model, self.layers = model, linear_layers(model)
+        self.last_layers: dict[str, list[Tensor]] = {}
+        # For each tensor, the latest layers that it stems from.
+        self._sources = WeakIdKeyDictionary()
+        self._outputs_sources: frozenset[str] = frozenset()
+
+    def run(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call ``step``, which runs the model, and return its result."""
+        with ExitStack() as stack:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            for name, layer in self.layers.items():
+                stack.enter_context(MethodPatch(layer, "forward", partial(self._note, name)))
+            with self:
+                output = step(*args, **kwargs)
+        self._outputs_sources = self.sources(*tensors_in(output))
+        return output
+
+    def sources(self, *tensors: Tensor) -> frozenset[str]:
+        """The layers that these tensors stem from, with no other layer in between."""
+        return frozenset().union(*(self._sources.get(tensor, ()) for tensor in tensors))
+
+    def head(self) -> str:
+        """The name of the one layer that can be the head."""
+        for names in self._ever_fewer_candidates():
+            if len(names) == 1:
+                logger.info("Using %r as the head of %s.", names[0], type(self.model).__name__)
+                return names[0]
+        found = f"The candidates are {list(self.last_layers)}" if self.last_layers else None
+        raise ValueError(
+            f"Cannot tell which layer of {type(self.model).__name__} gives the logits. "
+            f"{found or 'No nn.Linear ran'}. Pass head= with that submodule's name."
+        )
+
+    def _ever_fewer_candidates(self) -> Iterator[list[str]]:
+        names = [name for name in self.last_layers if name in self._outputs_sources]
+        yield (names := names or list(self.last_layers))
+        # A projection for a second loss is as wide as the layers before it, or wider.
+        widths = {layer.in_features for layer in self.layers.values()}
+        shapes = {
+            name: (self.layers[name].in_features, self.layers[name].out_features) for name in names
+        }
+        yield [name for name, (into, out) in shapes.items() if out < into and out not in widths]
+
+    def _note(self, name: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        for source in self.sources(*tensors_in((args, kwargs))):
+            self.last_layers.pop(source, None)
+        output = forward(*args, **kwargs)
+        if isinstance(output, Tensor):
+            self._sources[output] = {name}
+            self.last_layers.setdefault(name, []).append(output.detach().clone())
+        return output
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **kwargs or {})
+        if sources := self.sources(*tensors_in((args, kwargs))):
+            for tensor in tensors_in(args[0] if function is Tensor.__setitem__ else result):
+                self._sources[tensor] = sources
+        return result

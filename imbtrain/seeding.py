@@ -1,4 +1,7 @@
-"""Random streams that never advance a global generator."""
+"""Random streams of their own. With no seed given, torch's global generator picks one."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -7,8 +10,10 @@ from imbtrain.checks import check_count
 
 
 def resolve_seed(seed: int | None) -> int:
-    """``seed``, or the one last given to ``seed_everything`` or ``torch.manual_seed``."""
-    return torch.initial_seed() % 2**63 if seed is None else check_count(seed, "seed", 0)
+    """``seed``, or a new one that ``torch.manual_seed`` and ``seed_everything`` make repeatable."""
+    if seed is None:
+        return int(torch.randint(2**63 - 1, (), device="cpu"))
+    return check_count(seed, "seed", 0)
 
 
 def derive_seed(seed: int, *keys: int) -> int:
@@ -19,13 +24,27 @@ def derive_seed(seed: int, *keys: int) -> int:
 def resolve_generator(
     generator: torch.Generator | None, device: torch.device | str = "cpu"
 ) -> torch.Generator:
-    """``generator``, or a freshly seeded one on ``device``."""
+    """``generator``, or a new one on ``device`` with a seed from :func:`resolve_seed`."""
     if generator is None:
-        generator = torch.Generator(device)
-        generator.seed()
-    elif not isinstance(generator, torch.Generator):
+        return torch.Generator(device).manual_seed(resolve_seed(None))
+    if not isinstance(generator, torch.Generator):
         raise TypeError(
             f"generator={generator!r} is not a torch.Generator. "
             "Pass torch.Generator().manual_seed(0)."
         )
     return generator
+
+
+@contextmanager
+def forked_generators(device: torch.device) -> Iterator[None]:
+    """Put back the global generators of the CPU and of ``device``, and start no other GPU."""
+    gpus, kind = ([], "cuda") if device.type == "cpu" else ([device], device.type)
+    with torch.random.fork_rng(gpus, device_type=kind):
+        yield
+
+
+def seed_generators(seed: int, device: torch.device) -> None:
+    """``torch.manual_seed``, for the CPU and the current device of that kind alone."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)

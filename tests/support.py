@@ -1,5 +1,9 @@
 """Data, a module and a Trainer that many tests share."""
 
+import os
+import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import lightning as L
@@ -19,6 +23,17 @@ def shared_file(name):
     if not path.exists():
         pytest.skip(f"needs ../shared/data/{name}")
     return path
+
+
+def torchrun(module, *arguments):
+    """Run ``module`` as two processes that meet on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        meeting = ["--master-addr=127.0.0.1", f"--master-port={server.getsockname()[1]}"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *meeting]
+    command = [*launcher, "-m", module, *map(str, arguments)]
+    subprocess.run(
+        command, cwd=ROOT, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True, timeout=400
+    )
 
 
 def blobs(sizes, features=6, spread=1.0, seed=0):

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -12,18 +13,20 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 from torch.utils.hooks import RemovableHandle
 
-from imbtrain.batches import LabelSource, weight_source
+from imbtrain.batches import LabelSource, batch_labels, weight_source
 from imbtrain.callbacks.base import Callback
-from imbtrain.callbacks.held_out import HeldOutPass, Scores, check_real_life_mix
+from imbtrain.callbacks.checkpoints import read_checkpoint
+from imbtrain.callbacks.extra_passes import transferred
+from imbtrain.callbacks.held_out import HeldOutPass, Scores
 from imbtrain.callbacks.logit_tap import LogitTap
 from imbtrain.callbacks.model_weights import averaged_weights, weights_checksum
-from imbtrain.checks import TensorLike
+from imbtrain.callbacks.validation_mix import check_real_life_mix
+from imbtrain.checks import TensorLike, check_class_order, refuse_probabilities
 from imbtrain.costs import CostMatrix, check_shared_costs
 from imbtrain.decision import Calibrator, MinExpectedCost
 from imbtrain.functional.metrics import average_precision, mean_cost
-from imbtrain.heads import find_head
 from imbtrain.losses import Loss
-from imbtrain.samplers import EpochSampler
+from imbtrain.patching import MethodPatch
 
 
 class Calibrate(Callback):
@@ -42,11 +45,14 @@ class Calibrate(Callback):
         weights: Likewise, where it says how many real-life rows each row stands for.
         segments: For two classes, more than 1 lets the :class:`Calibrator` bend.
         dataloader_idx: Which validation loader to use, if there are several.
+        class_axis: Of logits with more than two axes. By default the last for an ``nn.Linear``
+            and for sequences, and the second for a convolution and for images.
 
     Attributes:
         held_out: The validation rows that the calibrator was last fitted on in this process.
     """
 
+    without_trainer = "fit a Calibrator on the validation logits"
     held_out: Scores | None
     _calibrator: Calibrator | None
     _checksum: int | None
@@ -61,7 +67,10 @@ class Calibrate(Callback):
         weights: LabelSource = None,
         segments: int = 1,
         dataloader_idx: int | None = None,
+        class_axis: int | None = None,
     ) -> None:
+        check_class_order(prior, "prior")
+        self.class_axis = class_axis
         self.head, self.prior, self.dataloader_idx = head, prior, dataloader_idx
         self.labels, self.weights, self.segments = labels, weights, segments
         self._batch_costs = costs if callable(costs) else None
@@ -72,13 +81,14 @@ class Calibrate(Callback):
         self._tap: LogitTap | None = None
         self._pass: HeldOutPass | None = None
         self._loss_watch: RemovableHandle | None = None
-        self._trained = False
+        self._step_patch: MethodPatch | None = None
+        self._trained = self._is_refitting = False
         self._forget()
 
     @classmethod
     def from_checkpoint(cls, path: str | PathLike[str]) -> "Calibrate":
-        """The calibrator and costs that a Lightning checkpoint holds for its weights."""
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        """The calibrator and costs that a Lightning checkpoint, at a path or a URL, holds."""
+        checkpoint = read_checkpoint(path)
         state = checkpoint.get("callbacks", {}).get(cls().state_key)
         if not state:
             raise ValueError(
@@ -147,31 +157,43 @@ class Calibrate(Callback):
                 "With save_weights_only=True, checkpoints will not hold the calibrator.",
                 stacklevel=1,
             )
-        self._tap = LogitTap(pl_module, *find_head(pl_module, self.head))
+        self._tap = LogitTap(pl_module, self.head)
         self._trained = False
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         loop = trainer.fit_loop.epoch_loop.val_loop
         if trainer.val_dataloaders is None and loop._data_source.is_defined():
             loop.setup_data()  # Lightning would wait for the first validation
-        self._loader(trainer)
-        for loader in CombinedLoader(trainer.train_dataloader).flattened:
-            if isinstance(sampler := getattr(loader, "sampler", None), EpochSampler):
-                sampler.check_dataset(loader.dataset)  # torch's own loader never shows it one
+        index = self.dataloader_idx or 0
+        is_stated = (
+            self.prior is not None or weight_source(self.weights, trainer.datamodule) is not None
+        )
+        check_real_life_mix(
+            self._loader(trainer),
+            None
+            if is_stated
+            else lambda b: batch_labels(transferred(trainer, b, index), self.labels),
+        )
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, index: int) -> None:
         self._is_current = False
         if not self._trained:
+            self._unhook()  # a module that skips a batch also skips on_train_batch_end
             # A global hook, since the loss need not be a submodule.
             self._loss_watch = register_module_forward_hook(_refuse_bent_scores)
+            if self._tap and self._tap.name is None:
+                self._step_patch = MethodPatch(
+                    pl_module, "training_step", self._tap.find_head
+                ).apply()
 
     def on_train_batch_end(self, trainer: Any, *args: Any) -> None:
         if self._loss_watch:
-            self._loss_watch.remove()
-            self._loss_watch, self._trained = None, True
+            self._unhook()
+            self._trained = True
 
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if self._tap and not trainer.sanity_checking:
+            self._unhook()
             self._pass = self._new_pass(trainer)
 
     def on_validation_batch_start(
@@ -180,7 +202,13 @@ class Calibrate(Callback):
         if self._tap and self._pass and dataloader_idx == (self.dataloader_idx or 0):
             if batch_idx == 0:
                 self._checksum = weights_checksum(pl_module)
-            self._tap.listen()
+            self._step_patch = MethodPatch(pl_module, "validation_step", self._validate).apply()
+
+    def _validate(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._is_refitting or self._tap is None:
+            return step(*args, **kwargs)
+        output, self._logits = self._tap.listen(partial(step, *args, **kwargs))
+        return output
 
     def on_validation_batch_end(
         self,
@@ -191,8 +219,9 @@ class Calibrate(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if self._tap and self._pass and dataloader_idx == (self.dataloader_idx or 0):
-            self._pass.add(batch, self._tap.take(wrapped=trainer.model is not pl_module))
+        if self._tap and self._pass and self._step_patch:
+            self._unhook()
+            self._pass.add(batch, self._logits, self._tap.head)
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._pass:
@@ -201,7 +230,7 @@ class Calibrate(Callback):
             pl_module.log_dict(self._figures(scores), sync_dist=True)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._tap and self._trained and not self._is_current:
+        if self._tap and self._trained and not (self._is_current or self._is_refitting):
             self._refit(trainer, pl_module)
             checkpoint["callbacks"][self.state_key] = self.state_dict()
 
@@ -231,12 +260,16 @@ class Calibrate(Callback):
         self.teardown(trainer, pl_module, "fit")
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        for hook in (self._tap, self._loss_watch):
-            if hook:
-                hook.remove()
-        self._tap = self._pass = self._loss_watch = None
+        self._unhook()
+        self._tap = self._pass = None
         if not self._is_current:  # the fit broke off between two validations
             self._forget()
+
+    def _unhook(self) -> None:
+        for hook in (self._step_patch, self._loss_watch):
+            if hook:
+                hook.remove()
+        self._step_patch = self._loss_watch = None
 
     def _forget(self) -> None:
         self._calibrator = self._checksum = self.held_out = None
@@ -255,21 +288,25 @@ class Calibrate(Callback):
                 f"There are {len(loaders)} validation loaders and dataloader_idx={index}. "
                 "Pass the position of the one to calibrate on."
             )
-        check_real_life_mix(loaders[index])
         return loaders[index]
 
     def _new_pass(self, trainer: Any) -> HeldOutPass:
         weights = weight_source(self.weights, trainer.datamodule)
-        return HeldOutPass(self._loader(trainer), self.labels, self._batch_costs, weights)
+        loader = self._loader(trainer)
+        return HeldOutPass(loader, self.labels, self._batch_costs, weights, self.class_axis)
 
     def _refit(self, trainer: Any, pl_module: nn.Module) -> None:
         assert self._tap
         held_out, index = self._new_pass(trainer), self.dataloader_idx or 0
         counts = trainer.fit_loop.epoch_loop.val_loop.max_batches
         limit = None if counts[index] == torch.inf else counts[index]
-        with averaged_weights(trainer, pl_module):
-            self._tap.replay(trainer, held_out, limit, index if len(counts) > 1 else None)
-            self._checksum = weights_checksum(pl_module)
+        self._is_refitting = True  # the replayed step may save a checkpoint too
+        try:
+            with averaged_weights(trainer, pl_module):
+                self._tap.replay(trainer, held_out, limit, index if len(counts) > 1 else None)
+                self._checksum = weights_checksum(pl_module)
+        finally:
+            self._is_refitting = False
         self._fit(trainer, held_out)
 
     def _fit(self, trainer: Any, held_out: HeldOutPass) -> Scores:
@@ -280,7 +317,8 @@ class Calibrate(Callback):
                 "they cannot be calibrated. Check the inputs for gaps; if training has diverged, "
                 "lower the learning rate or raise the precision."
             )
-        calibrator = Calibrator(scores.logits.shape[1], segments=self.segments)
+        refuse_probabilities(scores.logits, "Pass head= with the submodule before the softmax.")
+        calibrator = Calibrator(scores.logits.shape[1], segments=self.segments, inputs="logits")
         self._calibrator = calibrator.fit(scores.logits, scores.labels, scores.weights, self.prior)
         self._is_current = True
         return scores

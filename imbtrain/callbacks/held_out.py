@@ -1,17 +1,19 @@
 """The logits, labels, costs and weights of one pass over held-out data."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.utils.data import DistributedSampler, WeightedRandomSampler
+from torch import Tensor, nn
+from torch.utils.data import DistributedSampler
 
 from imbtrain.batches import LabelSource, batch_labels
 from imbtrain.checks import IGNORE_INDEX, as_labels, as_logits
 from imbtrain.costs import CostMatrix, check_costs
+from imbtrain.samplers.wiring import sampler_of
 
 
 class Scores(NamedTuple):
@@ -31,12 +33,21 @@ class HeldOutPass:
     labels: LabelSource = None
     costs: Callable[[Any], CostMatrix] | None = None
     weights: LabelSource = None
+    class_axis: int | None = None
     _parts: list[Scores] = field(default_factory=list)
     _items_seen: int = 0
 
-    def add(self, batch: Any, logits: Tensor) -> None:
+    def batches(self) -> Iterable[Any]:
+        """A pass of its own, which leaves any that Lightning has begun where it is."""
+        if not getattr(self.loader, "persistent_workers", False):
+            return self.loader
+        twin = copy.copy(self.loader)
+        vars(twin).update(persistent_workers=False, _iterator=None)
+        return twin
+
+    def add(self, batch: Any, logits: Tensor, head: nn.Module) -> None:
         labels = torch.atleast_1d(batch_labels(batch, self.labels)).cpu()
-        logits = _one_row_a_label(logits.cpu().float(), labels)
+        logits = _one_row_a_label(logits.cpu().float(), labels, head, self.class_axis)
         # A per-token head has several rows for each item of the batch.
         item = torch.arange(len(labels)).repeat_interleave(labels[0].numel())
         kept = (labels.flatten().double() != IGNORE_INDEX) & (item < self._items_left())
@@ -63,30 +74,17 @@ class HeldOutPass:
 
     def _items_left(self) -> float:
         """How many more items are this rank's own, and not repeats that even out the ranks."""
-        sampler = getattr(self.loader, "sampler", None)
+        sampler = sampler_of(self.loader)
         if not isinstance(sampler, DistributedSampler):
             return torch.inf
         rows = len(getattr(sampler, "dataset", self.loader.dataset))
         return len(range(sampler.rank, rows, sampler.num_replicas)) - self._items_seen
 
 
-def check_real_life_mix(loader: Any) -> None:
-    """Refuse a loader that changes the class mix."""
-    samplers = [
-        getattr(source, "sampler", None) for source in (loader, getattr(loader, "batch_sampler", 0))
-    ]
-    # Under DDP, Lightning hides the user's sampler inside one of its own.
-    wrapped = [getattr(getattr(sampler, "dataset", 0), "_sampler", None) for sampler in samplers]
-    for part in (*samplers, *wrapped, getattr(loader, "dataset", None)):
-        if getattr(part, "rebalances", False) or isinstance(part, WeightedRandomSampler):
-            raise ValueError(
-                f"The validation loader draws through {type(part).__name__}, so a calibrator "
-                "would learn that mix and not real life's. Use it for training only."
-            )
-
-
-def _one_row_a_label(logits: Tensor, labels: Tensor) -> Tensor:
-    """``(labels.numel(), C)`` logits. Classes lie on the last axis or, in images, the second."""
+def _one_row_a_label(
+    logits: Tensor, labels: Tensor, head: nn.Module, class_axis: int | None
+) -> Tensor:
+    """``(labels.numel(), C)`` logits."""
     if logits.shape == labels.shape and labels.ndim == 2 and labels.shape[1] > 1:
         raise ValueError(
             f"The labels have shape {tuple(labels.shape)}, one for each logit. Pass labels= with a "
@@ -95,14 +93,27 @@ def _one_row_a_label(logits: Tensor, labels: Tensor) -> Tensor:
         )
     if logits.numel() == labels.numel():
         return as_logits(logits.flatten())
-    if logits.ndim > 1 and logits.shape[:-1].numel() == labels.numel():
-        return logits.flatten(0, -2)
-    if logits.ndim > 2 and logits[:, 0].shape == labels.shape:
-        return logits.movedim(1, -1).flatten(0, -2)
+    axes = _class_axes(head, logits.ndim) if class_axis is None else [class_axis]
+    for axis in axes if logits.ndim > 1 else ():
+        by_class = logits.movedim(axis, -1)
+        if labels.squeeze().shape in (
+            by_class[..., 0].squeeze().shape,
+            (by_class[..., 0].numel(),),
+        ):
+            return by_class.flatten(0, -2)
     raise ValueError(
         f"The head gave logits of shape {tuple(logits.shape)} for labels of shape "
-        f"{tuple(labels.shape)}. Pass head= and labels= that match row for row."
+        f"{tuple(labels.shape)}. Pass head=, labels= and class_axis= that match row for row."
     )
+
+
+def _class_axes(head: nn.Module, ndim: int) -> list[int]:
+    """Where a head's classes may lie. The first axis that fits the labels holds them."""
+    if isinstance(head, nn.Linear):
+        return [-1]
+    weighted = [part for part in head.modules() if isinstance(part, nn.Linear | nn.Conv1d)]
+    is_map = ndim > 3 or (weighted and isinstance(weighted[-1], nn.Conv1d))
+    return [1, -1] if is_map else [-1, 1]
 
 
 def _joined(parts: list[Scores]) -> Scores:

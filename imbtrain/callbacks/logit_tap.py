@@ -1,67 +1,82 @@
 """Collect the logits that a module's own validation step computes, without editing the module."""
 
-from contextlib import suppress
-from itertools import islice
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import accumulate, islice
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor, nn
 
+from imbtrain.callbacks.extra_passes import through_strategy, transferred
 from imbtrain.callbacks.held_out import HeldOutPass
 from imbtrain.checks import as_logits
+from imbtrain.heads import HeadSearch, named_head
+from imbtrain.patching import MethodPatch
 from imbtrain.samplers.inference import evaluating
 
 
 class _HeadRan(Exception):
-    """Ends a replayed step at the head, before it can log or update the module's metrics."""
+    """Ends a replayed step after the head, before it can log or update the module's metrics."""
 
 
 class _Recorder:
-    """A forward hook. It is an object, not a closure, so that a hooked module still pickles."""
+    """Copies what a module's ``forward`` returns."""
 
-    def __init__(self) -> None:
-        self.outputs: list[Any] | None = None
-        self.interrupts = False
+    def __init__(self, module: nn.Module) -> None:
+        self.outputs: list[Any] = []
+        self._patch = MethodPatch(module, "forward", self._forward)
 
-    def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
-        if self.outputs is not None:
-            output = getattr(output, "logits", output)
-            # A copy, since the step may go on to change its logits in place.
-            self.outputs.append(output.detach().clone() if isinstance(output, Tensor) else output)
-            if self.interrupts:
-                raise _HeadRan
+    @contextmanager
+    def recording(self) -> Iterator[list[Any]]:
+        # A checkpoint that is saved within a step starts a second recording within the first.
+        earlier, was_applied = self.outputs, self._patch.is_applied
+        self.outputs = []
+        self._patch.apply()
+        try:
+            yield self.outputs
+        finally:
+            self.outputs = earlier
+            if not was_applied:
+                self._patch.remove()
 
-    def take(self) -> list[Any]:
-        outputs, self.outputs = self.outputs or [], None
-        return outputs
+    def _forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
+        logits = getattr(output, "logits", output)
+        # A copy, since the step may go on to change its logits in place.
+        self.outputs.append(logits.detach().clone() if isinstance(logits, Tensor) else logits)
+        return output
 
 
 class LogitTap:
-    """Listens to a head. Attach it before the first batch, or ``torch.compile`` misses it."""
+    """Listens to the head called ``name`` or, with no name, to the one that a step shows."""
 
-    def __init__(self, module: LightningModule, name: str, head: nn.Module) -> None:
+    def __init__(self, module: LightningModule, name: str | None) -> None:
         self.module, self.name = module, name
-        self._head, self._whole = _Recorder(), _Recorder()
-        self._handles = [
-            head.register_forward_hook(self._head),
-            module.register_forward_hook(self._whole),
-        ]
+        self._whole = _Recorder(module)
+        if name is not None:
+            self._attach(name)
 
-    def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+    def find_head(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Run a training step, and learn the head from it."""
+        search = HeadSearch(self.module)
+        output = search.run(step, *args, **kwargs)
+        with suppress(ValueError):  # training may run heads that validation does not
+            self._attach(search.head())
+        return output
 
-    def listen(self) -> None:
-        self._head.outputs, self._whole.outputs = [], []
-
-    def take(self, *, wrapped: bool = False) -> Tensor:
-        """The logits of the step since :meth:`listen`."""
-        heard, returned = self._head.take(), self._whole.take()
-        if wrapped:  # DDP routes the step itself through forward()
-            heard, returned = heard if self.name else heard[:-1], returned[:-1]
+    def listen(self, step: Callable[[], Any]) -> tuple[Any, Tensor]:
+        """Run a validation step. Returns its result and its logits."""
+        with self._whole.recording() as returned:
+            if self.name is None:
+                search = HeadSearch(self.module)
+                output = search.run(step)
+                heard = search.last_layers[self._attach(search.head())]
+            else:
+                with self._head.recording() as heard:
+                    output = step()
         if not heard or not isinstance(heard[0], Tensor):
             raise ValueError(
                 f"The head {self.name!r} gave no tensor during validation_step. "
@@ -73,9 +88,9 @@ class LogitTap:
                 f"The head {self.name!r} gave {len(heard)} different outputs in one "
                 "validation_step. Pass head= with a submodule that gives the logits once a step."
             )
-        for output in returned:
-            self._check_unchanged(logits, output)
-        return logits
+        for scores in returned:
+            self._check_unchanged(logits, scores)
+        return output, logits
 
     def replay(
         self,
@@ -85,19 +100,47 @@ class LogitTap:
         dataloader_idx: int | None = None,
     ) -> None:
         """Fill ``held_out`` from up to ``limit`` of its batches, leaving no trace on the run."""
-        module, precision, loader = self.module, trainer.precision_plugin, dataloader_idx or 0
-        step = module.validation_step
-        takes_index = is_param_in_hook_signature(step, "batch_idx", min_args=2)
-        silent, brief = patch.object(module, "log"), patch.object(self._head, "interrupts", True)
-        with evaluating(module), silent, brief:
-            for index, batch in enumerate(islice(held_out.loader, limit)):
-                batch = module._on_before_batch_transfer(precision.convert_input(batch), loader)
-                batch = module._apply_batch_transfer_handler(batch, module.device, loader)
-                indices = (index if takes_index else None, dataloader_idx)
-                self.listen()
-                with precision.val_step_context(), suppress(_HeadRan):
-                    step(batch, *(i for i in indices if i is not None))
-                held_out.add(batch, self.take())
+        module = self.module
+        takes_index = is_param_in_hook_signature(module.validation_step, "batch_idx", min_args=2)
+        silent = MethodPatch(module, "log", lambda *_, **__: None)
+        with evaluating(module), silent:
+            for index, batch in enumerate(islice(held_out.batches(), limit)):
+                batch = transferred(trainer, batch, dataloader_idx or 0)
+                indices = [
+                    i for i in (index if takes_index else None, dataloader_idx) if i is not None
+                ]
+                with trainer.precision_plugin.val_step_context():
+                    logits = through_strategy(trainer, self._replayed_logits, batch, *indices)
+                held_out.add(batch, logits, self.head)
+
+    def _replayed_logits(self, *arguments: Any) -> Tensor:
+        def step() -> None:
+            with self._stopping_after_head(), suppress(_HeadRan):
+                self.module.validation_step(*arguments)
+
+        return self.listen(step)[1]
+
+    @contextmanager
+    def _stopping_after_head(self) -> Iterator[None]:
+        """The submodules around the head run to their end, since FSDP tidies up there."""
+        running: list[nn.Module] = []
+
+        def leave(*_: Any) -> None:
+            running.pop()
+            if self._head.outputs and not running:
+                raise _HeadRan
+
+        with ExitStack() as hooks:
+            path = [] if self.name is None else self.name.split(".")
+            for part in map(self.module.get_submodule, accumulate(path, "{}.{}".format)):
+                hooks.enter_context(part.register_forward_pre_hook(lambda m, _: running.append(m)))
+                hooks.enter_context(part.register_forward_hook(leave))
+            yield
+
+    def _attach(self, name: str) -> str:
+        self.name, self.head = name, named_head(self.module, name)
+        self._head = _Recorder(self.head)
+        return name
 
     def _check_unchanged(self, logits: Tensor, output: Any) -> None:
         """Users calibrate what the module returns, so that must be what the head gave."""

@@ -14,12 +14,13 @@ from torch import Tensor
 
 from imbtrain.batches import LabelSource, batch_labels
 from imbtrain.callbacks.base import Callback
+from imbtrain.callbacks.extra_passes import loader_of_rows, through_strategy, transferred
 from imbtrain.checks import check_count
-from imbtrain.heads import find_head
-from imbtrain.samplers import DataLoader, EpochSampler
+from imbtrain.heads import HeadSearch, named_head
+from imbtrain.samplers import DataLoader
 from imbtrain.samplers.adaptive import AdaptiveSampler
-from imbtrain.samplers.inference import Forward, evaluating, head_input, wrongness
-from imbtrain.samplers.loader import sampler_of
+from imbtrain.samplers.inference import Forward, evaluating, head_input, run_model, wrongness
+from imbtrain.samplers.wiring import sampler_of
 
 # By default a refresh reads at most this many rows for each row trained on since the last.
 _ROWS_READ_PER_ROW_TRAINED = 20
@@ -40,6 +41,8 @@ class RefreshSampler(Callback):
         forward: Gives the logits, from the module and a batch. By default the module gets the
             batch's first item, or a dict's entries other than the labels as keywords.
     """
+
+    without_trainer = "call the sampler's update() with new scores or embeddings"
 
     def __init__(
         self,
@@ -91,13 +94,12 @@ class RefreshSampler(Callback):
             return
         self._detach()
         sampler.check_dataset(loader.dataset)
-        EpochSampler.check_dataset(sampler, self.dataset)  # it makes no blends
+        sampler.check_rows(self.dataset)
         if self._state:
             sampler.load_state_dict(self._state)
-        embeds = any(part.learns_from == "embeddings" for part in sampler.learners())
-        head = find_head(module, self.head)[1] if embeds else None
+        self._head = None if self.head is None else named_head(module, self.head)
         # A resumed Trainer skips some epoch hooks, but no epoch can begin without its draw.
-        sampler.before_draw = partial(self._refresh, trainer, loader, head)
+        sampler.before_draw = partial(self._refresh, trainer, loader)
         self._sampler = sampler
 
     def _detach(self) -> None:
@@ -106,7 +108,7 @@ class RefreshSampler(Callback):
             self._sampler.before_draw = None
             self._sampler = None
 
-    def _refresh(self, trainer: Any, loader: Any, head: Any, epoch: int) -> None:
+    def _refresh(self, trainer: Any, loader: Any, epoch: int) -> None:
         assert self._sampler is not None
         for learner in self._sampler.learners():
             rows, drawn = learner.needed_rows, self._sampler.num_drawn
@@ -116,33 +118,35 @@ class RefreshSampler(Callback):
                 len(rows) / drawn / _ROWS_READ_PER_ROW_TRAINED
             )
             if epoch % period == 0:
-                share = np.array_split(rows, trainer.world_size)[trainer.global_rank]
-                layer = head if learner.learns_from == "embeddings" else None
-                learner.learn(_gathered(self._read(trainer, loader, share, layer), trainer))
+                # Equal shares, since under FSDP every rank must run as many batches.
+                shares = np.resize(rows, (trainer.world_size, -(-len(rows) // trainer.world_size)))
+                values = self._read(trainer, loader, shares[trainer.global_rank], learner)
+                learner.learn(_gathered(values, trainer)[: len(rows)])
 
-    def _read(self, trainer: Any, loader: Any, rows: np.ndarray, head: Any) -> list[Tensor]:
-        """The embeddings that ``head`` gets for ``rows`` or, with no head, their scores."""
-        module, precision = trainer.lightning_module, trainer.precision_plugin
-        batches = DataLoader(
-            loader.dataset if self.dataset is None else self.dataset,
-            self.batch_size or 4 * getattr(loader.batch_sampler, "batch_size", 1),
-            sampler=rows,
-            num_workers=loader.num_workers,
-            collate_fn=loader.collate_fn,
-            worker_init_fn=loader.worker_init_fn,
-            multiprocessing_context=loader.multiprocessing_context,
-        )
-        values = []
-        with evaluating(module), precision.forward_context():
-            for batch in _with_progress(batches, trainer):
-                batch = module._on_before_batch_transfer(precision.convert_input(batch))
-                batch = trainer.strategy.batch_to_device(batch)
-                labels = batch_labels(batch, self.labels)
-                if head is None:
-                    values.append(wrongness(module, batch, self.forward, labels))
-                else:
-                    values.append(head_input(module, head, batch, self.forward, len(labels)))
-        return values
+    def _read(
+        self, trainer: Any, loader: Any, rows: np.ndarray, learner: AdaptiveSampler
+    ) -> Tensor:
+        dataset = loader.dataset if self.dataset is None else self.dataset
+        size = self.batch_size or 4 * getattr(loader.batch_sampler, "batch_size", 1)
+        module = trainer.lightning_module
+        measure = self._embeddings if learner.learns_from == "embeddings" else self._scores
+        with evaluating(module), trainer.precision_plugin.forward_context():
+            batches = _with_progress(loader_of_rows(loader, dataset, rows, size), trainer)
+            moved = (transferred(trainer, batch) for batch in batches)
+            return torch.cat(
+                [through_strategy(trainer, partial(measure, module), b) for b in moved]
+            )
+
+    def _scores(self, module: Any, batch: Any) -> Tensor:
+        return wrongness(module, batch, self.forward, batch_labels(batch, self.labels))
+
+    def _embeddings(self, module: Any, batch: Any) -> Tensor:
+        if self._head is None:
+            search = HeadSearch(module)
+            search.run(run_model, module, batch, self.forward)
+            self._head = named_head(module, search.head())
+        rows = len(batch_labels(batch, self.labels))
+        return head_input(module, self._head, batch, self.forward, rows)[0]
 
 
 def _find_sampler(trainer: Any) -> tuple[Any, AdaptiveSampler]:
@@ -160,12 +164,12 @@ def _find_sampler(trainer: Any) -> tuple[Any, AdaptiveSampler]:
     return found[0]
 
 
-def _gathered(values: list[Tensor], trainer: Any) -> Tensor:
+def _gathered(values: Tensor, trainer: Any) -> Tensor:
     if trainer.world_size == 1:
-        return torch.cat(values)
+        return values
     shares: list[Any] = [None] * trainer.world_size
-    dist.all_gather_object(shares, torch.cat(values) if values else None)
-    return torch.cat([share for share in shares if share is not None])
+    dist.all_gather_object(shares, values)
+    return torch.cat(shares)
 
 
 def _with_progress(batches: DataLoader, trainer: Any) -> Iterator[Any]:

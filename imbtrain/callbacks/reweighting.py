@@ -22,6 +22,8 @@ class DeferredReweighting(Callback):
         NeurIPS.
     """
 
+    without_trainer = "set the loss's reweighted attribute"
+
     def __init__(self, start: float = 0.8) -> None:
         self.start = check_range(start, "start", 1)
         self._losses: list[Loss] = []

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from imbtrain.data.table import Table, name_key
 from imbtrain.data.values import Column
+from imbtrain.functional.columns import two_valued_columns
 
 MAX_LEVELS = 128
 MAX_SPARSE_COLUMNS = 100_000
@@ -135,11 +136,16 @@ class Encoder:
     def width(self) -> int:
         return len(self.sparse_columns) + sum(feature.width for feature in self.features)
 
-    @property
-    def one_hot_columns(self) -> list[int]:
-        """The columns of the matrix that stand for categories."""
-        kinds = (feature.kind for feature in self.features for _ in range(feature.width))
-        return [index for index, kind in enumerate(kinds) if kind == "category"]
+    def discrete_columns(self, x: Tensor | csr_array) -> list[list[int]]:
+        """What a blend of encoded rows ``x`` must keep whole: each category, and each flag."""
+        if not isinstance(x, Tensor):
+            return []
+        groups, start, is_flag = [], 0, two_valued_columns(x).tolist()
+        for feature in self.features:
+            columns, start = list(range(start, start + feature.width)), start + feature.width
+            flags = [[column] for column in columns if is_flag[column]]
+            groups += [columns] if feature.kind == "category" else flags
+        return groups
 
     def encode(self, table: Table) -> Tensor | csr_array:
         """The table's rows as float32, ``(N, width)``."""

@@ -50,7 +50,7 @@ class Rows:
             means = (self.y.bincount(self.weights) / self.y.bincount())[self.y]
             fields.append((self.weights / means if training else self.weights).float())
         if costs:
-            fields.append(self.costs.expand(len(self)).by_action)
+            fields.append(self.costs.expand(len(self)).by_action.float())  # MPS has no float64
         if isinstance(self.x, Tensor):
             return TensorDataset(self.x, *fields)
         return SparseDataset(self.x, *fields)

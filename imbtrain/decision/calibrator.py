@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
-from imbtrain.checks import TensorLike, as_labels, as_logits, as_tensor, check_count, check_finite
+from imbtrain.checks import (
+    TensorLike,
+    as_labels,
+    as_logits,
+    as_probabilities,
+    as_tensor,
+    check_choice,
+    check_count,
+    check_finite,
+    refuse_probabilities,
+)
 from imbtrain.decision.base import FullPrecision
+from imbtrain.devices import cpu_fallback, moved, moved_like
 from imbtrain.functional.calibration import fit_calibration
 from imbtrain.functional.monotone import BentLine, bend, fit_bent_line
 from imbtrain.functional.weights import as_amounts, as_shares, as_weights, widened
@@ -25,6 +38,9 @@ class Calibrator(FullPrecision):
             or ``multilabel``.
         multilabel: Calibrate each column as a binary problem of its own. Probabilities are then
             ``(N, L)``, and a prior is each label's positive rate.
+        inputs: ``"probabilities"`` to calibrate those of another model, such as LightGBM's, in
+            place of logits. They may be exactly 0 or 1. By default :meth:`fit` takes logits, and
+            refuses values that look like probabilities; ``"logits"`` skips that check.
 
     Attributes:
         prior: The class shares that the probabilities hold for; zeros before a fit.
@@ -41,9 +57,21 @@ class Calibrator(FullPrecision):
     prior: Tensor
     knots: Tensor
     slopes: Tensor
+    floor: Tensor
 
-    def __init__(self, num_classes: int, *, segments: int = 1, multilabel: bool = False) -> None:
+    def __init__(
+        self,
+        num_classes: int,
+        *,
+        segments: int = 1,
+        multilabel: bool = False,
+        inputs: Literal["logits", "probabilities"] | None = None,
+    ) -> None:
         super().__init__()
+        check_choice(inputs, "inputs", ("logits", "probabilities", None))
+        self.inputs = inputs
+        if inputs == "probabilities":
+            self.register_buffer("floor", torch.tensor(1e-7))  # keeps the logarithm of 0 finite
         self.num_classes = check_count(num_classes, "num_classes", 1 if multilabel else 2)
         self.multilabel = multilabel
         self.segments = check_count(segments, "segments")
@@ -78,9 +106,10 @@ class Calibrator(FullPrecision):
         if not seen.all():
             raise ValueError(f"trained={seen.tolist()} has an empty class. Count it as one row.")
         calibrator = cls(len(seen), multilabel=multilabel)
-        calibrator.prior.copy_(seen)
+        calibrator._store(prior=seen)
         return calibrator.set_prior(prior)
 
+    @cpu_fallback(nondeterministic=True)
     def fit(
         self,
         logits: TensorLike,
@@ -91,17 +120,27 @@ class Calibrator(FullPrecision):
         """Fit on rows that the network was not trained on, and return this calibrator.
 
         Args:
-            logits: ``(N, C)``, or a single logit.
+            logits: ``(N, C)``, or a single logit; or probabilities, if ``inputs`` says so.
             labels: Class indices ``(N,)``; if multilabel, 0 or 1 ``(N, L)``.
             weights: How many real-life rows each row stands for.
             prior: The real-life class shares or counts, if these rows have another mix. For two
                 classes the positive rate will do.
         """
-        scores = self._as_logits(logits).detach()
+        given = as_tensor(logits, "logits").detach()
+        if self.inputs == "probabilities":
+            self._store(floor=_least_telling(self._as_probabilities(given)))
+        scores = self._as_logits(given)
         check_finite(scores, "logits")
+        if self.inputs is None:
+            refuse_probabilities(
+                given.reshape(len(given), -1) if len(given) else scores,
+                'For probabilities, build Calibrator(..., inputs="probabilities"). If they are '
+                'logits all the same, pass inputs="logits".',
+                columns_apart=self.multilabel or given.numel() == len(given),
+            )
         row_weights = as_weights(weights, scores)
-        shares = None if prior is None else self._as_prior(prior).to(row_weights)
-        target = as_tensor(labels, "labels").to(scores.device)
+        shares = None if prior is None else moved_like(self._as_prior(prior), row_weights)
+        target = moved(as_tensor(labels, "labels"), scores.device)
         if self.multilabel:
             line = _fit_each_label(scores, target, row_weights, shares, self.segments)
             scale, bias, shares = line.scale, line.bias, line.rate
@@ -127,7 +166,7 @@ class Calibrator(FullPrecision):
         """
         if not self.prior.any():
             raise ValueError("This Calibrator has no prior to move from. Call fit first.")
-        new = self._as_prior(prior).to(self.prior)
+        new = moved_like(self._as_prior(prior), self.prior)
         if self.multilabel:
             shift = new.logit() - self.prior.logit()
         else:
@@ -140,9 +179,9 @@ class Calibrator(FullPrecision):
         scores = self._as_logits(logits)
         if self.segments > 1:
             odds = scores if self.multilabel else scores.diff()
-            odds = bend(odds, self.knots.to(odds), self.slopes.to(odds))
+            odds = bend(odds, moved_like(self.knots, odds), moved_like(self.slopes, odds))
             scores = odds if self.multilabel else as_logits(odds)
-        scores = scores / self.temperature.to(scores) + self.bias.to(scores)
+        scores = scores / moved_like(self.temperature, scores) + moved_like(self.bias, scores)
         return scores.sigmoid() if self.multilabel else scores.softmax(1)
 
     def extra_repr(self) -> str:
@@ -150,6 +189,9 @@ class Calibrator(FullPrecision):
 
     def _as_logits(self, logits: TensorLike) -> Tensor:
         given = as_tensor(logits, "logits")
+        if self.inputs == "probabilities":
+            logs = (self._as_probabilities(given) + moved_like(self.floor, widened(given))).log()
+            given = logs.diff()[..., 0] if self.multilabel else logs
         scores = given if self.multilabel else as_logits(given)
         if scores.shape[1:] != (self.num_classes,):
             raise ValueError(
@@ -157,6 +199,12 @@ class Calibrator(FullPrecision):
                 f"num_classes={self.num_classes}. Pass one column for each."
             )
         return widened(scores)
+
+    def _as_probabilities(self, given: Tensor) -> Tensor:
+        """``(N, C)`` or, if multilabel, ``(N, L, 2)``."""
+        if self.multilabel:
+            return as_probabilities(widened(given).flatten()).unflatten(0, given.shape)
+        return widened(as_probabilities(given))
 
     def _as_prior(self, prior: TensorLike) -> Tensor:
         read = _as_rates if self.multilabel else as_shares
@@ -166,7 +214,17 @@ class Calibrator(FullPrecision):
         # Tensors made under inference mode could never be loaded into or differentiated through.
         with torch.inference_mode(False):
             for name, value in buffers.items():
-                setattr(self, name, value.to(getattr(self, name), copy=True))
+                setattr(self, name, moved_like(value, getattr(self, name)).clone())
+
+
+def _least_telling(probs: Tensor) -> Tensor:
+    """What to count 0 as: half the smallest probabilities that the model tells apart from it."""
+    positive = probs[probs > 0].sort().values
+    return (
+        (positive[len(positive) // 200] / 2).clamp(1e-30, 0.05)
+        if len(positive)
+        else probs.new_tensor(1e-7)
+    )
 
 
 def _as_rates(rates: TensorLike, name: str, labels: int | None = None) -> Tensor:

@@ -5,6 +5,7 @@ from torch import Tensor
 from imbtrain.checks import TensorLike, check_count
 from imbtrain.costs import CostMatrix
 from imbtrain.decision.base import FullPrecision
+from imbtrain.devices import cpu_fallback
 from imbtrain.functional.cost_tables import Costs, cost_table, missing_costs
 from imbtrain.functional.decisions import cheapest_within_budget, cost_threshold, expected_costs
 from imbtrain.functional.weights import as_groups
@@ -19,6 +20,7 @@ class _CostRule(FullPrecision):
         table = None if costs is None else cost_table(costs, multilabel).clone()
         self.register_buffer("table", table)
 
+    @cpu_fallback()
     def expected_costs(self, probs: TensorLike, costs: Costs | None = None) -> Tensor:
         """What each action is expected to cost each row, ``(N, A)``."""
         return expected_costs(probs, self._table(costs), self.multilabel)
@@ -48,6 +50,7 @@ class MinExpectedCost(_CostRule):
     def __init__(self, costs: Costs | None = None, *, multilabel: bool = False) -> None:
         super().__init__(costs, multilabel)
 
+    @cpu_fallback()
     def forward(self, probs: TensorLike, costs: Costs | None = None) -> Tensor:
         """Action indices, ``(N,)``, for calibrated probabilities ``(N, C)`` or ``(N,)``."""
         return self.expected_costs(probs, costs).argmin(-1)
@@ -96,6 +99,7 @@ class Budget(_CostRule):
         self.limit = check_count(limit, "limit", 0)
         self._stored_index = 0 if costs is None else self._index(costs)
 
+    @cpu_fallback()
     def forward(
         self, probs: TensorLike, costs: Costs | None = None, groups: TensorLike | None = None
     ) -> Tensor:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from imbtrain.checks import TensorLike, as_tensor, check_count
-from imbtrain.costs import CostMatrix, check_shared_costs, widest_float
+from imbtrain.costs import CostMatrix, check_shared_costs
 from imbtrain.decision.base import FullPrecision
+from imbtrain.devices import cpu_fallback, moved_like
 from imbtrain.functional.scores import as_scores, positive_scores
 from imbtrain.functional.thresholds import (
     Objective,
@@ -29,13 +30,13 @@ class _ThresholdRule(FullPrecision):
         shape = () if num_labels is None else (check_count(num_labels, "num_labels"),)
         self.register_buffer("threshold", torch.full(shape, torch.nan, dtype=torch.float64))
 
+    @cpu_fallback()
     def forward(self, probs: TensorLike) -> Tensor:
         """1 for each score that reaches the threshold, else 0."""
         if not torch.compiler.is_compiling() and self.threshold.isnan().any():
             raise ValueError(f"This {type(self).__name__} has no threshold yet. Call fit first.")
-        scores = self._scores(probs)
-        scores = scores.to(widest_float(scores.device))
-        return (scores >= self.threshold.to(scores)).long()
+        scores = self._scores(probs).double()
+        return (scores >= moved_like(self.threshold, scores)).long()
 
     def _scores(self, probs: TensorLike) -> Tensor:
         if not self.threshold.ndim:
@@ -50,6 +51,7 @@ class _ThresholdRule(FullPrecision):
             )
         return values
 
+    @cpu_fallback()
     def _fit(
         self, choose: Callable[[Tensor, Tensor], Tensor], probs: TensorLike, labels: TensorLike
     ) -> None:
@@ -59,7 +61,7 @@ class _ThresholdRule(FullPrecision):
         else:
             found = choose(scores, target)
         with torch.inference_mode(False):  # or it could never be loaded into
-            self.threshold = found.to(self.threshold, copy=True)
+            self.threshold = moved_like(found, self.threshold).clone()
 
 
 class BestThreshold(_ThresholdRule):

@@ -32,7 +32,7 @@ class Bagging(Ensemble):
         batch_size: Rows a step for each member.
         lr: AdamW's learning rate.
         weight_decay: AdamW's weight decay.
-        seed: By default the one given to ``seed_everything``.
+        seed: By default a new one from torch's global generator.
     """
 
     def __init__(
@@ -79,7 +79,7 @@ class Stacking(Ensemble):
         batch_size: Rows a step for each member.
         lr: AdamW's learning rate.
         weight_decay: AdamW's weight decay.
-        seed: By default the one given to ``seed_everything``.
+        seed: By default a new one from torch's global generator.
 
     Attributes:
         blend: Its ``weights`` have one entry for each base: network by network, in the order of

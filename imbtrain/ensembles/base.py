@@ -38,7 +38,9 @@ class Ensemble(nn.Module):
 
     def __init__(self, num_classes: int, folds: int, seed: int | None) -> None:
         super().__init__()
-        self.calibrator = Calibrator(num_classes, segments=8 if num_classes == 2 else 1)
+        self.calibrator = Calibrator(
+            num_classes, segments=8 if num_classes == 2 else 1, inputs="logits"
+        )
         self.num_classes = num_classes
         self.folds = check_count(folds, "folds", 2)
         self.seed = resolve_seed(seed)
@@ -87,11 +89,15 @@ class Ensemble(nn.Module):
         self.calibrator.prior.zero_()
         for committee in self.committees:
             committee.reset()
-        held = torch.from_numpy(fitting.held_rows)
-        logits = self._fit(fitting)
-        self.calibrator.fit(logits, rows.y[held], rows.weights[held])
-        held, order = held.sort()
-        self.held_out = HeldOut(held, self.calibrator(logits[order]))
+        held, home = torch.from_numpy(fitting.held_rows), self.calibrator.bias.device
+        try:
+            self.cpu()  # the Trainer chooses where members train, and all else runs here
+            logits = self._fit(fitting)
+            self.calibrator.fit(logits, rows.y[held], rows.weights[held])
+            held, order = held.sort()
+            self.held_out = HeldOut(held, self.calibrator(logits[order]))
+        finally:
+            self.to(home)
         return self
 
     def forward(self, x: Tensor) -> Tensor:

@@ -74,7 +74,11 @@ class Batches:
         for source, partner, gap, weights in zip(*steps, strict=True):
             x = take(self.rows.x, source)
             if gap.any():
-                x = blend(
-                    x.to_dense(), take(self.rows.x, partner).to_dense(), torch.from_numpy(gap)
+                ends, gaps = (
+                    (x.to_dense(), take(self.rows.x, partner).to_dense()),
+                    torch.from_numpy(gap),
                 )
+                x = blend(*ends, gaps)
+                if (flags := self.rows.flags) is not None:  # a fraction would mark a row as rare
+                    x = blend(*ends, gaps.round()).where(flags, x)
             yield x, torch.from_numpy(self.rows.y.numpy()[source]), torch.from_numpy(weights)

@@ -55,7 +55,7 @@ class RUSBoost(Voting):
         batch_size: Rows a step for each member.
         lr: AdamW's learning rate.
         weight_decay: AdamW's weight decay.
-        seed: By default the one given to ``seed_everything``.
+        seed: By default a new one from torch's global generator.
 
     Reference:
         Seiffert, Khoshgoftaar, Van Hulse and Napolitano (2010), RUSBoost: A Hybrid Approach to
@@ -128,7 +128,7 @@ class AdaOUBoost(Voting):
         batch_size: Rows a step for each member.
         lr: AdamW's learning rate.
         weight_decay: AdamW's weight decay.
-        seed: By default the one given to ``seed_everything``.
+        seed: By default a new one from torch's global generator.
 
     Reference:
         Peng and Yao (2010), AdaOUBoost: Adaptive Over-sampling and Under-sampling to Boost the

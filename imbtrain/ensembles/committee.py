@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from imbtrain.decision import Calibrator
+from imbtrain.devices import dense_if_needed
 from imbtrain.ensembles.batches import Batches, Feed
 from imbtrain.ensembles.fitting import Fitting
 from imbtrain.ensembles.recipe import Recipe
@@ -82,7 +83,8 @@ class _Judge:
         logits = torch.cat(_score(pack, self.offsets, self.rows.x, self.parts), 1).mean(0)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the final calibration gives each warning once
-            probs = Calibrator(self.rows.num_classes).fit(logits, self.labels, self.weights)(logits)
+            calibrator = Calibrator(self.rows.num_classes, inputs="logits")
+            probs = calibrator.fit(logits, self.labels, self.weights)(logits)
         own = probs.gather(1, self.labels[:, None])[:, 0].double().clamp_min(1e-12)
         return -float(own.log() @ self.weights / self.weights.sum())
 
@@ -92,7 +94,8 @@ def _score(pack: nn.Module, offsets: Tensor, x: Features, parts: Sequence[Index]
     longest, size, like = max(map(len, parts)), chunk_rows(x), next(pack.parameters())
     index = np.tile([np.resize(part, longest) for part in parts], (len(offsets), 1))
     chunks = (take(x, index[:, start : start + size]) for start in range(0, longest, size))
-    logits = torch.cat([pack(chunk.to(like)).float().cpu() for chunk in chunks], 1)
+    chunks = (dense_if_needed(chunk, like.device).to(like) for chunk in chunks)
+    logits = torch.cat([pack(chunk).float().cpu() for chunk in chunks], 1)
     if not logits.isfinite().all():
         raise ValueError("Training diverged: the logits are not finite. Lower lr, or scale x.")
     logits = logits.unflatten(0, offsets.shape[:2]) + offsets.cpu()

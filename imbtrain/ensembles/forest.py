@@ -7,12 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from imbtrain.devices import cpu_fallback
 from imbtrain.ensembles.fitting import Fitting
 from imbtrain.ensembles.groves import TREES, Tree, grow_grove, importances
 from imbtrain.ensembles.resizable import Resizable
 from imbtrain.ensembles.rows import chunk_rows, dense
 
 _LEVELS_AT_ONCE = 4  # between checks for rows that have reached a leaf
+_embedding_bag = cpu_fallback()(torch.nn.functional.embedding_bag)
 
 
 class Forest(Resizable):
@@ -93,7 +95,7 @@ class Forest(Resizable):
             going = (nodes >= len(self.shares)).nonzero()[:, 0]
             nodes, starts, walkers = (t.index_select(0, going) for t in (nodes, starts, walkers))
         bags = leaves.view(*roots.shape, len(x)).mT.flatten(0, 1)
-        shares = torch.nn.functional.embedding_bag(bags, self.shares, mode="mean")
+        shares = _embedding_bag(bags, self.shares, mode="mean")
         return shares.unflatten(0, (len(roots), len(x)))
 
     def _store(self, trees: list[Tree]) -> None:

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from imbtrain.devices import moved_like
+
 
 class Resizable(nn.Module):
     """Takes the shapes of a state that is loaded into it, so that a new instance can load a fit."""
@@ -13,7 +15,9 @@ class Resizable(nn.Module):
         """Replace parameters and buffers by name. Each keeps its type and device."""
         for name, value in values.items():
             own = getattr(self, name)
-            new = torch.as_tensor(value).to(own, copy=True).contiguous()
+            new = moved_like(torch.as_tensor(value), own).clone(
+                memory_format=torch.contiguous_format
+            )
             setattr(self, name, nn.Parameter(new) if isinstance(own, nn.Parameter) else new)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:

@@ -12,6 +12,7 @@ from scipy.sparse import csr_array, issparse
 from torch import Tensor
 
 from imbtrain.checks import TensorLike, as_labels, as_tensor, check_finite
+from imbtrain.functional.columns import two_valued_columns
 from imbtrain.functional.sparse import to_scipy
 from imbtrain.functional.tables import as_table
 from imbtrain.functional.weights import as_weights
@@ -117,6 +118,12 @@ class Rows:
         """``weights`` of ``rows``, scaled to average 1 in each class so as to keep the mix."""
         totals = self.y[rows].bincount(weights, self.num_classes)
         return (weights * (self.counts(rows) / totals)[self.y[rows]]).float()
+
+    @cached_property
+    def flags(self) -> Tensor | None:
+        """A mask of the dense columns that hold two values, if there are any."""
+        mask = two_valued_columns(self.x) if isinstance(self.x, Tensor) else None
+        return mask if mask is not None and mask.any() else None
 
     @cached_property
     def points(self) -> Tensor:

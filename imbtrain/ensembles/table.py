@@ -30,7 +30,7 @@ class TableModel(Ensemble):
         num_classes: The number of classes.
         folds: How many networks, and groves of trees.
         steps: The networks' training steps. None stops once the held-out rows gain no more.
-        seed: By default the one given to ``seed_everything``.
+        seed: By default a new one from torch's global generator.
 
     Attributes:
         blend: Its ``weights`` are those of the networks and of the trees.

@@ -13,9 +13,10 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
+from imbtrain.devices import dense_if_needed
 from imbtrain.ensembles.batches import Batches
 from imbtrain.ensembles.recipe import Progress, Recipe
-from imbtrain.seeding import derive_seed
+from imbtrain.seeding import derive_seed, forked_generators, seed_generators
 
 _CHECK_GROWTH = 1.25  # checks grow further apart, so that they stay a small part of the work
 _MEMORY = 6  # the average of the weights covers about the last 1 / _MEMORY of the steps
@@ -79,8 +80,10 @@ class PackTraining(LightningModule):
         if isinstance(options.get("callbacks"), list):  # Trainer adds its own to the list
             options["callbacks"] = list(options["callbacks"])
         if not self.progress.finished:
-            with _quietly(), torch.random.fork_rng():
-                Trainer(**options).fit(self)
+            with _quietly():
+                trainer = Trainer(**options)
+                with forked_generators(trainer.strategy.root_device):
+                    trainer.fit(self)
         return self.best.state_dict()
 
     def on_fit_start(self) -> None:
@@ -107,11 +110,14 @@ class PackTraining(LightningModule):
     def train_dataloader(self) -> Batches:
         return self.batches
 
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        return dense_if_needed(batch[0], self.device), *batch[1:]
+
     def on_train_start(self) -> None:
         self._pairs = list(zip(self.averaged.parameters(), self.live.parameters(), strict=True))
 
     def on_train_epoch_start(self) -> None:
-        torch.manual_seed(derive_seed(self.seed, self.batches.rounds, self.global_rank))
+        seed_generators(derive_seed(self.seed, self.batches.rounds, self.global_rank), self.device)
 
     def training_step(self, batch: tuple[Tensor, Tensor, Tensor], batch_idx: int) -> Tensor:
         x, y, weights = batch

@@ -1,6 +1,7 @@
 """Rebalance a run's training rows as its config says, and batch them."""
 
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +37,7 @@ def training_feed(config: Experiment, splits: Splits, *, costs: bool) -> Feed:
     generator = torch.Generator().manual_seed(config.seed)
     for spec in as_specs(config.resampler):
         supplied = {"x": rows.x, "y": rows.y, "generator": generator}
+        supplied["categorical"] = splits.schema.encoder.discrete_columns(rows.x)
         rows = _following(rows, build(spec, "resampler", supplied, classes))
     counts = rows.y.bincount(minlength=len(classes))
     dataset, sampler = rows.dataset(training=True, costs=costs), None
@@ -51,7 +53,8 @@ def training_feed(config: Experiment, splits: Splits, *, costs: bool) -> Feed:
                 "A function such as smote goes under resampler."
             )
         if isinstance(sampler, SMOTESampler):
-            dataset = Interpolated(dataset, discrete=splits.schema.encoder.one_hot_columns)
+            groups = splits.schema.encoder.discrete_columns(rows.x)
+            dataset = Interpolated(dataset, discrete=list(chain.from_iterable(groups)))
         if isinstance(sampler, HardNegativeSampler):
             dataset = sampler.wrap(dataset)
         if (drawn := getattr(sampler, "class_counts", None)) is not None:

@@ -21,7 +21,6 @@ from imbtrain.experiment.config import FitConfig
 from imbtrain.experiment.outcome import Outcome
 from imbtrain.experiment.run import Run
 from imbtrain.experiment.training import as_module, finish, fit_module, head_name, new_run
-from imbtrain.heads import find_head
 
 
 def train_on_datamodule(config: FitConfig, workspace: Path) -> tuple[Run, Outcome | None]:
@@ -42,7 +41,8 @@ def train_on_datamodule(config: FitConfig, workspace: Path) -> tuple[Run, Outcom
     trainer = fit_module(
         config, run, module, Calibrate(head, costs), workspace, {}, False, datamodule=data
     )
-    tap = LogitTap(module, *find_head(module, head))
+    module.to(trainer.strategy.root_device)  # Lightning has moved it back to the CPU
+    tap = LogitTap(module, head)
 
     def scores(loader: Any) -> Scores:
         held_out = HeldOutPass(loader)
@@ -56,7 +56,7 @@ def train_on_datamodule(config: FitConfig, workspace: Path) -> tuple[Run, Outcom
         data.setup("test")
         test = scores(data.test_dataloader())
         outcome = run.outcome(test.logits.double(), test.labels, costs)
-    tap.remove()
+    module.cpu()
     return run, outcome
 
 

@@ -19,6 +19,7 @@ from imbtrain.data.source import group_codes
 from imbtrain.data.table import Table
 from imbtrain.data.values import key_of
 from imbtrain.decision import BestThreshold, Budget, Calibrator, MinExpectedCost, RecallFloor
+from imbtrain.devices import moved_like
 from imbtrain.ensembles.rows import dense
 from imbtrain.experiment.components import build, prepare
 from imbtrain.experiment.config import Spec
@@ -85,10 +86,11 @@ class Run(nn.Module):
 
     @torch.no_grad()
     def logits(self, x: Tensor | csr_array) -> Tensor:
-        """The model's logits for encoded rows, a batch at a time."""
+        """The model's logits for encoded rows, on the CPU. It runs on its own device."""
         size, model = scoring_batch_size(x[:1].shape[-1]), self.model.eval()
-        dtype = next(model.parameters(), torch.empty(0)).dtype
-        parts = [model(dense(x[i : i + size]).to(dtype)) for i in range(0, x.shape[0], size)]
+        like = next(model.parameters(), torch.empty(0))
+        batches = (moved_like(dense(x[i : i + size]), like) for i in range(0, x.shape[0], size))
+        parts = [model(batch).cpu() for batch in batches]
         return as_logits(torch.cat(parts)).double()
 
     def decide(self, logits: Tensor, costs: CostMatrix, table: Table | None = None) -> Decisions:

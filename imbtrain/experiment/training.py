@@ -11,6 +11,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch import Tensor
 
 from imbtrain.callbacks import Calibrate, RefreshSampler
+from imbtrain.callbacks.checkpoints import read_checkpoint
 from imbtrain.costs import CostMatrix
 from imbtrain.data.datamodule import scoring_loader
 from imbtrain.data.rows import batch_costs
@@ -206,8 +207,7 @@ def fit_module(
         say("Resuming the interrupted training.")
     trainer.fit(module, **data, ckpt_path=resume if resume.exists() else None)
     if saver.best_model_path and trainer.is_global_zero:
-        best = torch.load(saver.best_model_path, map_location="cpu", weights_only=True)
-        module.load_state_dict(best["state_dict"])
+        module.load_state_dict(read_checkpoint(saver.best_model_path)["state_dict"])
     return trainer
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from imbtrain.checks import check_count
+from imbtrain.devices import cpu_fallback
 from imbtrain.functional import rules
 from imbtrain.functional.search.exact import nearest, nearest_others
 from imbtrain.functional.tables import rows_where, take
@@ -40,6 +41,7 @@ class Anchors(NamedTuple):
         return self.rows.index_select(0, chosen), partner, gap
 
 
+@cpu_fallback()
 def find_anchors(
     points: Tensor,
     y: Tensor,
@@ -59,7 +61,7 @@ def find_anchors(
         warnings.warn(
             f"k={k} needs {k + 1} rows of a class, but these classes have fewer: {small}. "
             "Their rows blend with the neighbours that exist, and a lone row is copied.",
-            stacklevel=4,
+            stacklevel=6,
         )
     if not members:
         return {}
@@ -87,7 +89,7 @@ def find_anchors(
         warnings.warn(
             f"No row of classes {unweighted} lies on a border with another class. "
             "Falling back to SMOTE for them.",
-            stacklevel=4,
+            stacklevel=6,
         )
     return found
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from imbtrain.checks import TensorLike, as_tensor, check_count
+from imbtrain.devices import cpu_fallback
 from imbtrain.functional.weights import as_groups, as_weights, check_open_unit
 from imbtrain.seeding import resolve_generator
 
@@ -19,6 +20,7 @@ class Interval(NamedTuple):
     high: float
 
 
+@cpu_fallback()
 def bootstrap(
     metric: Callable[..., Tensor],
     scores: TensorLike,

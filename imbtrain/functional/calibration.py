@@ -49,7 +49,7 @@ def fit_calibration(
     warnings.warn(
         f"The calibration rows lack class {(~present).nonzero()[:10, 0].tolist()}, so its "
         "probability is a cautious guess. Calibrate on rows of every class.",
-        stacklevel=3,
+        stacklevel=4,
     )
     kept = weights > 0
     logits, weights = logits[kept], weights[kept]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from imbtrain.checks import TensorLike, check_choice, check_count
+from imbtrain.devices import cpu_fallback
 from imbtrain.functional import rules
 from imbtrain.functional.neighbours import usable_k
 from imbtrain.functional.oversampling import smote
@@ -21,6 +22,7 @@ from imbtrain.quotas import undersampled_counts
 Classes: TypeAlias = Iterable[int] | Literal["all"] | None
 
 
+@cpu_fallback()
 def enn(
     x: TensorLike,
     y: TensorLike,
@@ -85,6 +87,7 @@ def enn(
     return keep_rows(x, y, keep)
 
 
+@cpu_fallback()
 def tomek_links(x: TensorLike, y: TensorLike, *, classes: Classes = None) -> Resampled:
     """Remove the rows whose nearest row is of another class and has them as its nearest too.
 

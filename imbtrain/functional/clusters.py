@@ -4,11 +4,13 @@ import torch
 from torch import Tensor
 
 from imbtrain.checks import TensorLike
+from imbtrain.devices import cpu_fallback
 from imbtrain.functional import sparse
 from imbtrain.functional.neighbours import usable_k
 from imbtrain.functional.tables import as_points, as_table
 
 
+@cpu_fallback()
 def assign_clusters(x: TensorLike, clusters: int, generator: torch.Generator) -> Tensor:
     """Each row's k-means cluster, ``(N,)``, with every feature scaled to unit variance."""
     return k_means(as_points(as_table(x, "x")), clusters, generator, scale=True)[0]
@@ -31,6 +33,7 @@ def k_means(
     return assignment, torch.as_tensor(model.cluster_centers_, device=points.device)
 
 
+@cpu_fallback(nondeterministic=True)
 def cluster_quotas(common: Tensor, rare: Tensor, total: int) -> Tensor:
     """Share ``total`` rows among clusters in proportion to ``common / (rare + 1)``.
 

@@ -1,7 +1,8 @@
 """Columns that cannot simply be blended: categories and counts."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from itertools import chain
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -10,16 +11,21 @@ from torch import Tensor
 from imbtrain.functional import sparse
 from imbtrain.functional.tables import as_points, rows_where
 
-ColumnList: TypeAlias = Sequence[int] | Sequence[bool] | None
+ColumnList: TypeAlias = Sequence[int | Sequence[int]] | Sequence[bool] | None
 
 # One-hot columns past which the encoded table is kept sparse.
 _DENSE_CATEGORIES = 256
 
 
 class Columns:
-    """The categorical and count columns of a matrix, each given as indices or as a mask."""
+    """The categorical and count columns of a matrix, each given as indices or as a mask.
+
+    Attributes:
+        groups: The columns of each categorical feature: one of codes, or several that are one-hot.
+    """
 
     def __init__(self, x: Tensor, categorical: ColumnList, count_columns: ColumnList) -> None:
+        categorical, given = _unnested(categorical)
         self.categorical = _as_mask(categorical, "categorical", x)
         self.counts = _as_mask(count_columns, "count_columns", x)
         self.has_categories = bool(self.categorical.any())
@@ -28,6 +34,7 @@ class Columns:
             raise TypeError("categorical needs dense rows, but x is sparse. Make it dense first.")
         if self.has_counts:
             self._check_counts(x)
+        self.groups = _one_hot_groups(x.detach(), rows_where(self.categorical).tolist(), given)
 
     def points(self, x: Tensor, y: Tensor, classes: list[int]) -> Tensor:
         """The space in which to find neighbours for the rows of ``classes``.
@@ -45,7 +52,8 @@ class Columns:
             spread = float(torch.cat(spreads).quantile(0.5))
         growing = torch.isin(y, y.new_tensor(classes))
         codes, width = [], 0
-        for column in x.detach()[:, self.categorical].to(points.dtype).T.contiguous():
+        for group in self.groups:
+            column = _codes(x, group).to(points.dtype)
             # No search starts from a category that the growing classes lack, so those share a code.
             known = column[growing].unique()
             code = torch.searchsorted(known, column)
@@ -61,9 +69,13 @@ class Columns:
 
     def vote(self, x: Tensor, neighbours: Tensor) -> Tensor:
         """The most frequent categories in each list of ``neighbours``; ties go to the nearest."""
-        ballots = x[neighbours[..., None], rows_where(self.categorical)]
-        votes = (ballots[:, :, None] == ballots[:, None]).sum(2)
-        return ballots.gather(1, votes.argmax(1, keepdim=True))[:, 0]
+        winners = x.new_empty(len(neighbours), x.shape[1])
+        for group in self.groups:
+            ballots = _codes(x, group)[neighbours]
+            votes = (ballots[:, :, None] == ballots[:, None]).sum(2)
+            chosen = neighbours.gather(1, votes.argmax(1, keepdim=True))
+            winners[:, group] = x[chosen, group]
+        return winners[:, self.categorical]
 
     def settle(self, values: Tensor, dtype: torch.dtype, columns: Tensor | None = None) -> Tensor:
         """New rows, or their entries in ``columns``, as valid values of ``dtype``."""
@@ -88,6 +100,41 @@ class Columns:
             )
 
 
+def _unnested(columns: Any) -> tuple[ColumnList, list[list[int]]]:
+    """All the columns in one list, and the lists that stood within it."""
+    nested = [list(c) for c in columns if np.ndim(c)] if isinstance(columns, Sequence) else []
+    return (np.hstack(columns).tolist() if nested else columns), nested
+
+
+def _one_hot_groups(x: Tensor, columns: list[int], given: list[list[int]]) -> list[list[int]]:
+    """The ``given`` groups, then the other ``columns``, with each one-hot run as one group.
+
+    Such a run has neighbouring 0/1 columns, of which at most one is set in nearly every row.
+    """
+    given = [[int(column) % x.shape[1] for column in group] for group in given]
+    grouped, taken = set(chain.from_iterable(given)), None
+    runs: list[list[int]] = []
+    for column in (column for column in columns if column not in grouped):
+        is_set = x[:, column] != 0
+        is_flag = bool((x[:, column] == is_set).all())
+        if is_flag and taken is not None and 100 * (taken & is_set).sum() <= is_set.sum():
+            runs[-1].append(column)
+            taken = taken | is_set
+        else:
+            runs.append([column])
+            taken = is_set if is_flag else None
+    return given + runs
+
+
+def _codes(x: Tensor, group: list[int]) -> Tensor:
+    """A number for each row's category."""
+    values = x.detach()[:, group]
+    if len(group) == 1:
+        return values[:, 0].contiguous()
+    highest, level = values.float().max(1)
+    return level.where(highest > values.float().amin(1), -1)
+
+
 def _as_mask(columns: ColumnList, name: str, x: Tensor) -> Tensor:
     mask = np.zeros(x.shape[1], bool)
     try:
@@ -99,3 +146,8 @@ def _as_mask(columns: ColumnList, name: str, x: Tensor) -> Tensor:
             "Pass a list of column indices, or a mask."
         ) from error
     return torch.from_numpy(mask).to(x.device)
+
+
+def two_valued_columns(x: Tensor) -> Tensor:
+    """A mask of the columns that hold at most two values, as flags and one-hot columns do."""
+    return ((x == x.amin(0)) | (x == x.amax(0))).all(0)

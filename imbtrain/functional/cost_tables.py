@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from imbtrain.costs import CostMatrix, check_costs, check_shared_costs
+from imbtrain.devices import moved_like
 
 # A sequence holds one matrix for each label of a multilabel problem.
 Costs: TypeAlias = CostMatrix | Sequence[CostMatrix]
@@ -26,7 +27,7 @@ def cost_table(costs: Costs, multilabel: bool = False) -> Tensor:
         raise ValueError(
             f"costs={matrices} differ in shape. Give each label the same actions and rows."
         )
-    return torch.stack([table.to(fullest).expand_as(fullest) for table in tables], -3)
+    return torch.stack([moved_like(table, fullest).expand_as(fullest) for table in tables], -3)
 
 
 def shared_cost_table(costs: Costs, owner: str, multilabel: bool = False) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from imbtrain.checks import TensorLike, as_labels, as_probabilities
 from imbtrain.costs import CostMatrix, check_costs
+from imbtrain.devices import cpu_fallback
 from imbtrain.functional.scores import positive_scores
 from imbtrain.functional.weights import as_weights
 
@@ -75,6 +76,7 @@ def flagging_gains(labels: TensorLike, costs: CostMatrix, weights: Tensor) -> tu
     return weights * (options[:, 0] - options[:, 1]), weights @ options[:, 0]
 
 
+@cpu_fallback(nondeterministic=True)
 def cost_curve(
     probs: TensorLike, labels: TensorLike, costs: CostMatrix, weights: TensorLike | None = None
 ) -> tuple[Tensor, Tensor]:

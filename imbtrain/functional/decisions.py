@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from imbtrain.checks import TensorLike, as_probabilities, as_tensor
-from imbtrain.costs import widest_float
+from imbtrain.costs import check_finite_costs
+from imbtrain.devices import moved_like, widest_float
 from imbtrain.functional.cost_tables import check_table
 
 
@@ -28,24 +29,16 @@ def expected_costs(probs: TensorLike, table: Tensor, multilabel: bool = False) -
     if multilabel and values.ndim != 2:
         raise ValueError(f"probs has shape {tuple(values.shape)}. Pass (N, L), a column a label.")
     rows, labels = values.shape[0] if values.ndim else 0, values.shape[1] if multilabel else 1
-    values = _by_class(values.flatten() if multilabel else values)
+    values = as_probabilities(values.flatten() if multilabel else values)
     check_table(table, rows=rows, labels=labels, classes=values.shape[1])
-    dtype = widest_float(values.device)
-    values = values.to(dtype).unflatten(0, (rows, labels))
-    table = table.to(values.device, dtype)
+    check_finite_costs(table)
+    values = values.to(widest_float(values.device)).unflatten(0, (rows, labels))
+    table = moved_like(table, values)
     if table.ndim == 3:
         expected = torch.einsum("nlc,lac->nla", values, table)
     else:
         expected = (values[:, :, None] * table).sum(3)
     return expected if multilabel else expected[:, 0]
-
-
-def _by_class(probs: Tensor) -> Tensor:
-    if not torch.compiler.is_compiling():
-        return as_probabilities(probs)
-    # An exported graph cannot branch on values, so it goes without the check.
-    probs = probs.reshape(probs.shape[0], -1)
-    return torch.cat([1 - probs, probs], 1) if probs.shape[1] == 1 else probs
 
 
 def cost_threshold(table: Tensor) -> Tensor:

@@ -11,11 +11,13 @@ from torch import Tensor
 
 from imbtrain.checks import TensorLike, as_labels, as_probabilities
 from imbtrain.costs import CostMatrix, check_costs
+from imbtrain.devices import cpu_fallback
 from imbtrain.functional.curves import Curve, class_curve, gain_curve
 from imbtrain.functional.scores import one_against_rest
 from imbtrain.functional.weights import as_weights, check_range
 
 
+@cpu_fallback(nondeterministic=True)
 def average_precision(
     probs: TensorLike, labels: TensorLike, weights: TensorLike | None = None
 ) -> Tensor:
@@ -28,11 +30,13 @@ def average_precision(
     return _over_curves(area_under_precision, probs, labels, weights)
 
 
+@cpu_fallback(nondeterministic=True)
 def roc_auc(probs: TensorLike, labels: TensorLike, weights: TensorLike | None = None) -> Tensor:
     """The chance that a positive scores above a negative; ties count half."""
     return _over_curves(area_under_roc, probs, labels, weights)
 
 
+@cpu_fallback(nondeterministic=True)
 def recall_at_precision(
     probs: TensorLike, labels: TensorLike, precision: float, weights: TensorLike | None = None
 ) -> Tensor:
@@ -41,6 +45,7 @@ def recall_at_precision(
     return _over_curves(lambda c: _best_recall(c, c.precision >= precision), probs, labels, weights)
 
 
+@cpu_fallback(nondeterministic=True)
 def recall_at_fpr(
     probs: TensorLike, labels: TensorLike, fpr: float, weights: TensorLike | None = None
 ) -> Tensor:
@@ -76,6 +81,7 @@ def _over_curves(
     return torch.stack([measure(class_curve(*problem)) for _, *problem in problems]).nanmean()
 
 
+@cpu_fallback(nondeterministic=True)
 def calibration_error(
     probs: TensorLike, labels: TensorLike, weights: TensorLike | None = None
 ) -> Tensor:
@@ -102,6 +108,7 @@ def calibration_error(
     return torch.stack(errors).nan_to_num(torch.nan, posinf=torch.nan).nanmean()
 
 
+@cpu_fallback()
 def brier_score(probs: TensorLike, labels: TensorLike, weights: TensorLike | None = None) -> Tensor:
     """The mean squared error of the probabilities: of class 1 of two, else summed over classes."""
     errors = []
@@ -145,11 +152,13 @@ def _mcc_of(totals: Tensor) -> Tensor:
     return torch.where(spread > 0, (right.sum() * rows - actual @ predicted) / spread.sqrt(), 0)
 
 
+@cpu_fallback()
 def gmean(actions: TensorLike, labels: TensorLike, weights: TensorLike | None = None) -> Tensor:
     """The geometric mean of the recalls of the classes present; 0 if one is never found."""
     return gmean_of(class_totals(actions, labels, weights))
 
 
+@cpu_fallback()
 def balanced_accuracy(
     actions: TensorLike, labels: TensorLike, weights: TensorLike | None = None
 ) -> Tensor:
@@ -157,11 +166,13 @@ def balanced_accuracy(
     return _balanced_accuracy_of(class_totals(actions, labels, weights))
 
 
+@cpu_fallback()
 def mcc(actions: TensorLike, labels: TensorLike, weights: TensorLike | None = None) -> Tensor:
     """The Matthews correlation; 0 if the actions, or the labels, are all alike."""
     return _mcc_of(class_totals(actions, labels, weights))
 
 
+@cpu_fallback(nondeterministic=True)
 def summary(
     probs: TensorLike,
     labels: TensorLike,
@@ -228,6 +239,7 @@ def savings_of(totals: Tensor) -> Tensor:
     return torch.where(baseline > 0, 1 - totals[1] / baseline, torch.nan)
 
 
+@cpu_fallback()
 def mean_cost(
     actions: TensorLike, labels: TensorLike, costs: CostMatrix, weights: TensorLike | None = None
 ) -> Tensor:
@@ -235,6 +247,7 @@ def mean_cost(
     return mean_cost_of(cost_totals(actions, labels, costs, weights))
 
 
+@cpu_fallback()
 def savings(
     actions: TensorLike, labels: TensorLike, costs: CostMatrix, weights: TensorLike | None = None
 ) -> Tensor:

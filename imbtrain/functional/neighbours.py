@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from imbtrain.checks import TensorLike, check_count
+from imbtrain.devices import cpu_fallback
 from imbtrain.functional.search.exact import nearest, nearest_others
 from imbtrain.functional.tables import as_points, as_table
 
 
+@cpu_fallback()
 def knn(
     query: TensorLike, reference: TensorLike | None = None, k: int = 5
 ) -> tuple[Tensor, Tensor]:
@@ -54,6 +56,6 @@ def usable_k(k: int, available: int, name: str = "k") -> int:
     if check_count(k, name) > available:
         warnings.warn(
             f"{name}={k} is more than the {available} rows to choose from. Using {available}.",
-            stacklevel=3,
+            stacklevel=4,
         )
     return min(k, available)

@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 
 from imbtrain.checks import TensorLike, check_choice, check_count
+from imbtrain.devices import cpu_fallback
 from imbtrain.functional import rules
 from imbtrain.functional.anchors import weigh_by_distance, weigh_by_others
 from imbtrain.functional.breeding import Brood, Gap
@@ -15,6 +16,7 @@ from imbtrain.functional.columns import ColumnList
 from imbtrain.functional.resampled import Resampled
 
 
+@cpu_fallback()
 def random_oversample(
     x: TensorLike,
     y: TensorLike,
@@ -44,6 +46,7 @@ def random_oversample(
     return Brood(x, y, ratio, counts, percent, categorical, count_columns, generator).copy(noise)
 
 
+@cpu_fallback()
 def smote(
     x: TensorLike,
     y: TensorLike,
@@ -72,7 +75,8 @@ def smote(
         guard: Keep rows that lie deep among other classes from breeding.
         gap: Draw one gap for each ``"row"``, or one for each ``"feature"``.
         categorical: Columns of category codes. A new row takes the most frequent code among its
-            source's ``k`` neighbours (SMOTE-NC).
+            source's ``k`` neighbours (SMOTE-NC). A list within the list names the one-hot
+            columns of one category.
         count_columns: Columns that stay whole and non-negative.
         generator: The source of randomness.
 
@@ -90,6 +94,7 @@ def smote(
     return brood.blend(k, guard, gap)
 
 
+@cpu_fallback()
 def borderline_smote(
     x: TensorLike,
     y: TensorLike,
@@ -132,6 +137,7 @@ def borderline_smote(
     return brood.blend(k, guard, gap, weigh, with_strangers=kind == 2)
 
 
+@cpu_fallback()
 def adasyn(
     x: TensorLike,
     y: TensorLike,

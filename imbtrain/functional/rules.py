@@ -9,6 +9,8 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
+from imbtrain.devices import moved
+
 Vote: TypeAlias = Literal["majority", "all"]
 
 
@@ -87,12 +89,12 @@ def draw_anchors(weights: Tensor, count: int, generator: torch.Generator) -> Ten
     The draw is systematic: each index comes up its expected number of times, rounded up or down.
     """
     order = torch.randperm(len(weights), generator=generator, device=generator.device)
-    order = order.to(weights.device)
+    order = moved(order, weights.device)
     # Whole numbers add up exactly, and on devices without float64.
     unit = min(2**24, 2**62 // (len(weights) * (count + 1)))
     edges = (weights[order] / weights.max() * unit).ceil().long().cumsum(0)
-    start = torch.randint(2**62, (), generator=generator, device=generator.device).to(edges.device)
-    drawn = (edges * count + start % edges[-1]) // edges[-1]
+    start = torch.randint(2**62, (), generator=generator, device=generator.device)
+    drawn = (edges * count + moved(start, edges.device) % edges[-1]) // edges[-1]
     return order.repeat_interleave(drawn.diff(prepend=drawn.new_zeros(1)), output_size=count)
 
 
@@ -123,4 +125,4 @@ def blend(anchors: Tensor, partners: Tensor, gap: Tensor) -> Tensor:
 def uniform(shape: tuple[int, ...], generator: torch.Generator, device: torch.device) -> Tensor:
     """Float32 draws from [0, 1) on ``device``, wherever ``generator`` lives."""
     draws = torch.rand(shape, generator=generator, device=generator.device, dtype=torch.float32)
-    return draws.to(device)
+    return moved(draws, device)

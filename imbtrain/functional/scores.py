@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from imbtrain.checks import TensorLike, as_labels, as_probabilities, as_tensor, check_finite
+from imbtrain.devices import moved
 from imbtrain.functional.weights import as_weights, widened
 
 
@@ -40,7 +41,7 @@ def read_scored_rows(probs: TensorLike, labels: TensorLike) -> tuple[Tensor, Ten
     target = as_tensor(labels, "labels")
     multilabel = target.ndim == 2 and target.shape[1] > 1
     scores = as_scores(probs, multilabel)
-    target = target.to(scores.device)
+    target = moved(target, scores.device)
     if not multilabel:
         return scores, as_labels(target, rows=len(scores), num_classes=max(scores.shape[1], 2))
     if target.shape != scores.shape:

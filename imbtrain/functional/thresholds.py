@@ -10,6 +10,7 @@ from torch import Tensor
 
 from imbtrain.checks import TensorLike, as_labels, check_choice
 from imbtrain.costs import CostMatrix
+from imbtrain.devices import cpu_fallback
 from imbtrain.functional.curves import class_curve, flagging_gains, gain_curve
 from imbtrain.functional.scores import positive_scores
 from imbtrain.functional.weights import as_weights, check_open_unit, check_range
@@ -17,6 +18,7 @@ from imbtrain.functional.weights import as_weights, check_open_unit, check_range
 Objective: TypeAlias = Literal["cost", "fbeta", "gmean", "balanced_accuracy"]
 
 
+@cpu_fallback(nondeterministic=True)
 def best_threshold(
     probs: TensorLike,
     labels: TensorLike,
@@ -78,6 +80,7 @@ def check_objective(objective: str, beta: float, costs: object) -> None:
         raise ValueError(f"objective={objective!r} would ignore costs. Pass objective='cost'.")
 
 
+@cpu_fallback(nondeterministic=True)
 def recall_floor_threshold(
     probs: TensorLike, labels: TensorLike, recall: float, confidence: float = 0.95
 ) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from imbtrain.checks import TensorLike, check_choice, check_count
+from imbtrain.devices import cpu_fallback
 from imbtrain.functional.clusters import assign_clusters, cluster_quotas, k_means
 from imbtrain.functional.neighbours import usable_k
 from imbtrain.functional.resampled import Resampled, keep_rows
@@ -18,6 +19,7 @@ from imbtrain.quotas import undersampled_counts
 from imbtrain.seeding import resolve_generator
 
 
+@cpu_fallback()
 def random_undersample(
     x: TensorLike,
     y: TensorLike,
@@ -47,6 +49,7 @@ def random_undersample(
     return keep_rows(x, y, keep)
 
 
+@cpu_fallback()
 def cluster_undersample(
     x: TensorLike,
     y: TensorLike,
@@ -80,6 +83,7 @@ def cluster_undersample(
     return keep_rows(x, y, keep)
 
 
+@cpu_fallback(nondeterministic=True)
 def near_miss(
     x: TensorLike,
     y: TensorLike,
@@ -127,11 +131,12 @@ def near_miss(
         warnings.warn(
             f"With m={m}, the shortlist is {missing} rows short. Filling up with the rows nearest "
             "to the rare class.",
-            stacklevel=2,
+            stacklevel=3,
         )
     return keep_rows(x, y, keep)
 
 
+@cpu_fallback(nondeterministic=True)
 def distance_undersample(
     x: TensorLike,
     y: TensorLike,

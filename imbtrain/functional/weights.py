@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from imbtrain.checks import TensorLike, as_tensor, check_class_order
-from imbtrain.costs import widest_float
+from imbtrain.devices import moved, widest_float
 
 
 def widened(values: Tensor) -> Tensor:
@@ -43,7 +43,7 @@ def as_weights(weights: TensorLike | None, rows: Tensor) -> Tensor:
         raise ValueError(
             f"weights has shape {tuple(values.shape)} for {len(rows)} rows. Pass one a row."
         )
-    return values.flatten().to(rows.device, dtype)
+    return moved(values.flatten(), rows.device, dtype)
 
 
 def as_groups(groups: TensorLike, rows: int) -> Tensor:

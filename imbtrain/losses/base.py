@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from imbtrain.checks import IGNORE_INDEX, TensorLike, as_tensor, check_choice
 from imbtrain.costs import CostMatrix
+from imbtrain.devices import moved_like
 from imbtrain.functional.losses import sigmoid_cross_entropy, sigmoid_focal, softmax_focal
 from imbtrain.functional.weights import as_amounts, as_class_amounts, check_range
 from imbtrain.losses.targets import Batch, read_batch
@@ -29,7 +30,7 @@ class Constant:
             return self.values.to(logits)
         if (self._cast.dtype, self._cast.device) != (logits.dtype, logits.device):
             with torch.inference_mode(False):  # validation may come first, and training needs it
-                self._cast = self.values.to(logits)
+                self._cast = moved_like(self.values, logits)
         return self._cast
 
 
@@ -73,7 +74,8 @@ class Loss(nn.Module):
         self.reduction = reduction
         self.label_smoothing = check_range(label_smoothing, "label_smoothing", 1)
         self.reweighted = True
-        self._weight = None if weight is None else Constant(as_class_amounts(weight, "weight"))
+        read = as_amounts if multilabel else as_class_amounts
+        self._weight = None if weight is None else Constant(read(weight, "weight"))
         self._own_weights: Constant | None = None
         self._pos_weight = None
         if pos_weight is not None:
@@ -176,7 +178,7 @@ class Loss(nn.Module):
                     "weights, the third argument, is a CostMatrix. Pass it as costs= to "
                     "CostWeightedCrossEntropy or ExpectedCostLoss."
                 )
-            losses = losses * batch.per_target(as_tensor(weights, "weights").to(losses))
+            losses = losses * batch.per_target(moved_like(as_tensor(weights, "weights"), losses))
         if self.reduction == "none":
             return losses.reshape(batch.shape)
         if self.reduction == "sum":

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from imbtrain.checks import TensorLike
+from imbtrain.costs import check_finite_costs
 from imbtrain.functional.cost_tables import (
     Costs,
     check_table,
@@ -48,7 +49,8 @@ class CostLoss(Loss):
         self._declared: Tensor | None = None
         if costs is not None:
             self._latest = table = shared_cost_table(costs, type(self).__name__, self.multilabel)
-            self.unit = unit or _least_regret(table)
+            check_finite_costs(table)
+            self.unit = unit or _least_regret(table.cpu()).item()
             self._stored = table, Constant(self._prepare(table.squeeze(-3)) / self.unit)
 
     def forward(
@@ -191,8 +193,8 @@ class ExpectedCostLoss(CostLoss):
         return self._reduce(losses, batch, weights)
 
 
-def _least_regret(table: Tensor) -> float:
+def _least_regret(table: Tensor) -> Tensor:
     by_class = regrets(table).sum(-2) / (table.shape[-2] - 1)
-    if not by_class.any():
+    if table.is_cpu and not by_class.any():
         raise ValueError("All actions cost the same, so there is nothing to learn. Check costs.")
-    return by_class[by_class > 0].min().item()
+    return by_class.where(by_class > 0, torch.inf).min()

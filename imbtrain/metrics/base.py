@@ -12,6 +12,7 @@ from torchmetrics.utilities import dim_zero_cat
 
 from imbtrain.checks import TensorLike
 from imbtrain.costs import CostMatrix, check_costs, check_shared_costs
+from imbtrain.devices import moved_like
 from imbtrain.functional.cost_tables import missing_costs
 from imbtrain.functional.scores import read_scored_rows
 from imbtrain.functional.weights import as_weights
@@ -70,7 +71,8 @@ class TotalsMetric(Metric):
         return self._plot(val, ax)
 
     def _add(self, totals: Tensor) -> None:
-        self.totals = [sum(self.totals, totals[None])]
+        # With compute_on_cpu, the sum so far has left the device.
+        self.totals = [sum((moved_like(part, totals) for part in self.totals), totals[None])]
 
     def _from_totals(self, totals: Tensor) -> Tensor:
         raise NotImplementedError

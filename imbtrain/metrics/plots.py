@@ -15,6 +15,7 @@ from torch import Tensor
 
 from imbtrain.checks import TensorLike, as_probabilities, as_tensor
 from imbtrain.costs import CostMatrix
+from imbtrain.devices import moved
 from imbtrain.functional.cost_tables import cost_table
 from imbtrain.functional.curves import class_curve, cost_curve, reliability_curve
 from imbtrain.functional.decisions import expected_costs
@@ -186,7 +187,7 @@ def _lines(
     for _, index, scores, positive, w in heapq.nsmallest(_MOST_LINES, sized):
         # matplotlib reads text between dollar signs as maths, and hides labels that start with _.
         name = f"Class {index if names is None else names[index]}".replace("$", r"\$")
-        yield index, name, scores.cpu(), positive.cpu(), w.cpu()
+        yield index, name, scores.cpu(), positive.cpu(), moved(w, "cpu", torch.float64)
 
 
 def _flagged(actions: TensorLike, index: int) -> Tensor:

@@ -11,6 +11,7 @@ from imbtrain.batches import LabelSource, batch_labels, weight_source
 from imbtrain.costs import CostMatrix
 from imbtrain.losses import CostLoss, Loss
 from imbtrain.samplers.datasets import Weighted
+from imbtrain.samplers.wiring import layers
 
 
 class Classifier(LightningModule):
@@ -53,7 +54,7 @@ class Classifier(LightningModule):
         return self.network(x)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        wrapped = isinstance(getattr(self.trainer.train_dataloader, "dataset", None), Weighted)
+        wrapped = any(isinstance(part, Weighted) for part in layers(self.trainer.train_dataloader))
         loss = self._loss(batch, [batch[-1]] if wrapped else [])
         if self.trainer.loggers:  # logging is a large part of a small network's step
             self.log("train/loss", loss, batch_size=len(batch[1]))

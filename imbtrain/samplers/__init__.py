@@ -4,8 +4,8 @@ from imbtrain.samplers.base import EpochSampler
 from imbtrain.samplers.by_class import BalancedSampler, OverSampler, UnderSampler
 from imbtrain.samplers.cluster import ClusterSampler
 from imbtrain.samplers.datasets import Interpolated
+from imbtrain.samplers.embeddings import embed
 from imbtrain.samplers.hard_negative import HardNegativeSampler
-from imbtrain.samplers.inference import embed
 from imbtrain.samplers.loader import DataLoader
 from imbtrain.samplers.stream import BalancedStream
 from imbtrain.samplers.synthetic import ADASYNSampler, BorderlineSMOTESampler, SMOTESampler

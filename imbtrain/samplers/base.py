@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
-from imbtrain.checks import TensorLike, as_logits, check_count
+from imbtrain.checks import TensorLike, as_logits, check_count, refuse_probabilities
+from imbtrain.devices import moved
+from imbtrain.launchers import dataset_being_read
 from imbtrain.samplers.draws import BLOCK, deal, spread
 from imbtrain.samplers.indices import as_indices
 from imbtrain.samplers.replicas import Replica
@@ -46,7 +48,6 @@ class EpochSampler(Replica, DistributedSampler):  # type: ignore[override]
         Replica.__init__(self, seed, num_replicas, rank)
         self.num_rows = num_rows
         self.num_drawn = num_drawn
-        self.epoch = 0
         self._position = 0
         # The running pass: its epoch, and where the block being read ends and what is left of it.
         self._running: tuple[int, int, Iterator[Any]] | None = None
@@ -72,6 +73,7 @@ class EpochSampler(Replica, DistributedSampler):  # type: ignore[override]
         return chain.from_iterable(self._blocks())
 
     def _blocks(self) -> Iterator[Iterator[Any]]:
+        self.check_wiring(dataset_being_read())  # torch's own loader never shows it the dataset
         epoch, position = self.epoch, self._position
         entries = self.next_entries()
         for start in range(0, len(entries), BLOCK):
@@ -82,7 +84,7 @@ class EpochSampler(Replica, DistributedSampler):  # type: ignore[override]
 
     def next_entries(self) -> np.ndarray:
         """This rank's next pass as one array (see :mod:`.indices`). Advances the epoch."""
-        self.agree_on_seed()
+        self.join_ranks()
         if self.before_draw and not self._position:
             self.before_draw(self.epoch)
         share = deal(*self.draw(self.epoch, self.seed), self.rank, self.num_replicas)
@@ -116,17 +118,29 @@ class EpochSampler(Replica, DistributedSampler):  # type: ignore[override]
                 f"The state is of a sampler over {state['rows']} rows, and this one has "
                 f"{self.num_rows}. Resume on the same data, or load only the model's weights."
             )
-        self.seed, self._seed_agreed = state["seed"], True
+        self.adopt_seed(state["seed"])
         self.seek(state["epoch"], state["position"])
 
     def check_dataset(self, dataset: object) -> None:
+        """Refuse a dataset that cannot serve this sampler's draws."""
+        self.check_wiring(dataset)
+
+    def check_wiring(self, dataset: object) -> None:
+        """The checks for those faults that reading ``dataset`` would pass over in silence."""
+        self.check_rows(dataset)
+
+    def check_rows(self, dataset: object) -> None:
         """Refuse a dataset whose rows are not the ones that the sampler was built on."""
         if isinstance(dataset, Sized) and len(dataset) != self.num_rows:
             raise ValueError(
                 f"{type(self).__name__} was built on {self.num_rows} rows, but the dataset has "
-                f"{len(dataset)}. Build it from this dataset's own labels; for a Subset they are "
-                "labels[subset.indices]."
+                f"{len(dataset)}. {self._remedy(len(dataset))}"
             )
+
+    def _remedy(self, rows: int) -> str:
+        return (
+            "Build it from this dataset's own labels; for a Subset they are labels[subset.indices]."
+        )
 
     def logit_offset(self) -> Tensor:
         """What to add to ``(N, C)`` logits to undo the sampling: ``log(true / drawn share)``.
@@ -143,12 +157,13 @@ class EpochSampler(Replica, DistributedSampler):  # type: ignore[override]
         one that has memorised its rare rows does not. ``Calibrate`` is safer.
         """
         offset, scores = self.logit_offset(), as_logits(logits)
+        refuse_probabilities(scores, "Pass the model's output from before its softmax.")
         if scores.shape[1] != len(offset):
             raise ValueError(
                 f"logits are for {scores.shape[1]} classes, but the sampler's labels have "
                 f"{len(offset)}. Pass the logits of the model that it trained."
             )
-        return torch.softmax(scores + offset.to(scores.device), 1)
+        return torch.softmax(scores + moved(offset, scores.device), 1)
 
     def _needs_calibration(self, reason: str) -> ValueError:
         return ValueError(

@@ -63,7 +63,7 @@ class UnderSampler(ClassSampler):
         ratio: Cut each class to at most the smallest divided by this. The default is 1.
         counts: Instead of ``ratio``, the exact rows an epoch for each class named.
         rows: Draw only from these rows: row numbers, a mask, or a result such as ``enn(x, y)``.
-        seed: By default the one given to ``seed_everything``; under DDP, rank 0's.
+        seed: By default a new one from torch's global generator; under DDP, rank 0's.
         num_replicas: How many processes share each epoch. Found by itself under DDP.
         rank: Which of them this is. Found by itself under DDP.
 

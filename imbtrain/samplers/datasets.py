@@ -1,6 +1,6 @@
 """Datasets that read the blends and weights that samplers put in their indices."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,10 @@ from torch.utils.data import Dataset
 
 from imbtrain.batches import LABEL_KEYS
 from imbtrain.checks import as_tensor
+from imbtrain.devices import moved
 from imbtrain.functional.rules import blend
 from imbtrain.samplers.indices import Blend
+from imbtrain.samplers.wiring import layers
 
 
 class Wrapper(Dataset[Any]):
@@ -24,19 +26,31 @@ class Wrapper(Dataset[Any]):
         return len(self.dataset)
 
 
-def layers(dataset: Any) -> Iterator[Any]:
-    """``dataset``, and each dataset that it wraps in turn."""
-    while dataset is not None:
-        yield dataset
-        dataset = getattr(dataset, "dataset", None)
-
-
 class Weighted(Wrapper):
     """Adds the index's importance weight to each item; 1 for an index that has none."""
 
     def __getitem__(self, index: Any) -> Any:
-        item, weight = self.dataset[index], np.float32(getattr(index, "weight", 1))
-        return with_weight(item, weight)
+        weight = np.float32(getattr(index, "weight", 1))
+        return with_weight(self.dataset[index], weight)
+
+
+class _WeightWasRead(Exception):
+    pass
+
+
+class _Probe(int):
+    @property
+    def weight(self) -> float:
+        raise _WeightWasRead
+
+
+def passes_weights_on(dataset: Any) -> bool:
+    """Whether an index keeps its weight on its way through ``dataset`` to a :class:`Weighted`."""
+    try:
+        dataset[_Probe(0)]
+    except _WeightWasRead:
+        return True
+    return False
 
 
 def with_weight(item: Any, weight: Any) -> Any:
@@ -117,7 +131,7 @@ class Interpolated(Wrapper):
                 "Make the dataset resize or pad its rows to one shape."
             )
         start, end = (source.float(), partner.float()) if pixels else (source, partner)
-        gaps = torch.as_tensor(gap, device=source.device)
+        gaps = moved(torch.as_tensor(gap), source.device)
         mixed = blend(start, end, gaps)
         if self.discrete:
             mixed[..., self.discrete] = blend(start, end, gaps.round())[..., self.discrete]

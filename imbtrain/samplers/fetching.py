@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, Dataset, SequentialSampler, Subset, TensorDataset
 
+from imbtrain.devices import moved
 from imbtrain.samplers.base import EpochSampler
 from imbtrain.samplers.datasets import Interpolated, Weighted, with_weight
 from imbtrain.samplers.indices import has_field, row_weights, source_rows
@@ -56,7 +57,7 @@ def _from_own_method(dataset: Any, entries: np.ndarray) -> Any:
 
 def _from_tensors(tensors: tuple[Tensor, ...], entries: np.ndarray) -> list[Tensor]:
     rows = torch.from_numpy(source_rows(entries))
-    return [t.index_select(0, rows if t.is_cpu else rows.to(t.device)) for t in tensors]
+    return [t.index_select(0, rows if t.is_cpu else moved(rows, t.device)) for t in tensors]
 
 
 def _from_subset(inner: Fetch, indices: np.ndarray, entries: np.ndarray) -> Any:

@@ -13,7 +13,7 @@ from imbtrain.checks import TensorLike, check_finite
 from imbtrain.quotas import undersampled_counts
 from imbtrain.samplers.adaptive import AdaptiveSampler
 from imbtrain.samplers.by_class import ClassSampler
-from imbtrain.samplers.datasets import Weighted
+from imbtrain.samplers.datasets import Weighted, passes_weights_on
 from imbtrain.samplers.draws import bounds, by_weight
 from imbtrain.samplers.indices import records
 from imbtrain.samplers.strata import Strata
@@ -70,9 +70,17 @@ class HardNegativeSampler(AdaptiveSampler):
 
         Train on ``(weight * loss_of_each_row).mean()``.
         """
-        self.check_dataset(dataset)
+        self.check_rows(dataset)
         self._wrapped = True
         return Weighted(dataset)
+
+    def check_wiring(self, dataset: Any) -> None:
+        super().check_wiring(dataset)
+        if self._wrapped and dataset is not None and not passes_weights_on(dataset):
+            raise ValueError(
+                f"The sampler's weights do not reach wrap() through this {type(dataset).__name__}, "
+                "so every row would weigh 1. Wrap last: sampler.wrap(Subset(dataset, indices))."
+            )
 
     def update(self, scores: TensorLike, /) -> None:
         """Draw by new scores from the next epoch on.
@@ -85,7 +93,7 @@ class HardNegativeSampler(AdaptiveSampler):
 
     def learn(self, values: Tensor) -> None:
         check_finite(values, "scores")
-        self._adopt({"scores": values.to("cpu", torch.float32)})
+        self._adopt({"scores": values.cpu().float()})
 
     def _adopt(self, learnt: dict[str, Tensor]) -> None:
         super()._adopt(learnt)

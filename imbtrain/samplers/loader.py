@@ -1,26 +1,30 @@
 """A DataLoader that resumes exactly, and fetches in-memory data a batch at a time."""
 
+import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
 from torch.utils import data
 
+from imbtrain import launchers
 from imbtrain.samplers.base import EpochSampler, ShuffleSampler
-from imbtrain.samplers.datasets import layers
 from imbtrain.samplers.fetching import EntryBatches, WholeBatches, batch_fetcher
 from imbtrain.samplers.stream import BalancedStream
+from imbtrain.samplers.wiring import layers, sampler_of
 
-_WORKER_OPTIONS = (
-    "num_workers", "timeout", "worker_init_fn", "multiprocessing_context", "generator",
-    "prefetch_factor", "persistent_workers",
-)  # fmt: skip
-
-
-def sampler_of(loader: object) -> object:
-    """What picks a loader's rows, even from inside its batch sampler. None if nothing does."""
-    batches = getattr(loader, "batch_sampler", None)
-    return getattr(batches, "sampler", getattr(loader, "sampler", None))
+_BATCHING = {
+    "dataset",
+    "batch_size",
+    "shuffle",
+    "sampler",
+    "batch_sampler",
+    "collate_fn",
+    "drop_last",
+}
+_WORKER_OPTIONS = [
+    name for name in inspect.signature(data.DataLoader).parameters if name not in _BATCHING
+]
 
 
 class DataLoader(data.DataLoader[Any]):
@@ -53,16 +57,20 @@ class DataLoader(data.DataLoader[Any]):
         if self._sampler is not None:
             self._sampler.check_dataset(dataset)
         self._source = dataset if isinstance(dataset, BalancedStream) else self._sampler
-        self._whole_batches = self._batched_source()
+        self._workers: tuple[dict[str, Any], data.DataLoader[Any]] | None = None
         # Each place is an epoch and the batches that it has given.
         self._place: tuple[int, int] | None = None
         self._resume_at: tuple[int, int] | None = None
         self._next_epoch = 0
         # Where the last pass was broken off, as limit_train_batches does to every pass.
         self._cut_at: int | None = None
-        self._counts_epochs = False
+        self._counts_epochs = self._is_restored = False
 
-    def _batched_source(self) -> Iterable[Any] | None:
+    def _whole_batches(self, skip: int) -> Iterator[Any] | None:
+        """The batches, each fetched in one step, if that can be done.
+
+        It is decided at each pass, since Lightning and users set attributes after ``__init__``.
+        """
         if (
             self.collate_fn is not data.default_collate
             or type(self.batch_sampler) is not data.BatchSampler
@@ -72,16 +80,27 @@ class DataLoader(data.DataLoader[Any]):
             return None
         # Sending a batch back from a worker takes longer than gathering it from tensors.
         in_memory = not any(hasattr(layer, "fetch_batch") for layer in layers(self.dataset))
-        options = {} if in_memory else {name: getattr(self, name) for name in _WORKER_OPTIONS}
-        self._fetch, entries = fetch, EntryBatches(self.batch_sampler, len(self.dataset))
+        names = ["pin_memory"] if in_memory else _WORKER_OPTIONS
+        options = {name: getattr(self, name) for name in names}
+        entries = EntryBatches(self.batch_sampler, len(self.dataset))
         if not options.get("num_workers") and not self.pin_memory:
-            return entries
-        return data.DataLoader(
-            WholeBatches(fetch), None, sampler=entries, pin_memory=self.pin_memory, **options
-        )
+            return map(fetch, islice(entries, skip, None))
+        if self._workers is None or self._workers[0] != options:  # else persistent ones live on
+            inner = data.DataLoader(WholeBatches(fetch), None, sampler=entries, **options)
+            self._workers = options, inner
+        return islice(self._workers[1], skip, None)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        if self._source is not None and (start := launchers.trainer_start(self)):
+            epoch, saved = start
+            if saved and (seed := _saved_seed(saved)) is not None:
+                self._source.suggest_seed(seed)
+            if isinstance(self._source, BalancedStream) and not self._is_restored:
+                self._source.set_epoch(epoch)
+        return self._one_pass()
 
     # As a generator this starts no worker until Lightning has set the epoch.
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+    def _one_pass(self) -> Iterator[Any]:
         epoch, done, rolled_over = self._starting_place()
         self._next_epoch = epoch + 1
         for batch in self._batches(epoch, done):
@@ -113,7 +132,7 @@ class DataLoader(data.DataLoader[Any]):
 
     def _batches(self, epoch: int, skip: int) -> Iterator[Any]:
         if isinstance(stream := self._source, BalancedStream):
-            stream.agree_on_seed()
+            stream.join_ranks()
             stream.set_epoch(epoch)
             batches = super().__iter__()
             if self.num_workers:  # they advance only their own copies
@@ -125,28 +144,34 @@ class DataLoader(data.DataLoader[Any]):
                 skip = 0
             else:
                 self._sampler.seek(epoch)
-        if isinstance(self._whole_batches, EntryBatches):
-            return map(self._fetch, islice(self._whole_batches, skip, None))
-        source = super().__iter__() if self._whole_batches is None else self._whole_batches
-        return islice(source, skip, None)
+        return self._whole_batches(skip) or islice(super().__iter__(), skip, None)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch given out, however far workers have read ahead."""
+        """The place after the last batch trained on, however far workers have read ahead."""
+        place, ahead = self._resume_at or self._place, launchers.batches_read_ahead()
         return {
-            "place": self._resume_at or self._place,
+            "place": place and (place[0], place[1] - ahead),
             "next_epoch": self._next_epoch,
             "cut_at": self._cut_at,
             "sampler": None if self._sampler is None else self._sampler.state_dict(),
+            "stream_seed": self.dataset.seed if isinstance(self.dataset, BalancedStream) else None,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from :meth:`state_dict`."""
         self._resume_at, self._place = state["place"], None
-        self._cut_at = state["cut_at"]
+        self._cut_at, self._is_restored = state["cut_at"], True
         self._next_epoch, self._counts_epochs = state["next_epoch"], False
         if isinstance(self._source, BalancedStream):
             self._source.set_epoch(self._next_epoch)
-        if self._sampler is not None and state["sampler"]:
+            if (seed := _saved_seed(state)) is not None:
+                self._source.adopt_seed(seed)
+        elif self._sampler is not None and state["sampler"]:
             self._sampler.load_state_dict(state["sampler"])
             if self._resume_at:
                 self._sampler.seek(self._resume_at[0])
+
+
+def _saved_seed(state: Mapping[str, Any]) -> int | None:
+    """None in format 1, for a stream."""
+    return state["sampler"]["seed"] if state["sampler"] else state.get("stream_seed")

@@ -12,9 +12,11 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from imbtrain.batches import LabelSource
 from imbtrain.checks import check_count
+from imbtrain.launchers import accelerate_reader
 from imbtrain.quotas import checked_ratio, undersampled_counts
 from imbtrain.samplers.draws import Groups, bounds, shuffle_runs, spread
 from imbtrain.samplers.replicas import Replica, in_process_group
+from imbtrain.samplers.stream_mix import MixCheck
 from imbtrain.samplers.windows import Window, in_batches, windows_of_chunks, windows_of_rows
 from imbtrain.seeding import derive_seed
 
@@ -23,6 +25,7 @@ class BalancedStream(Replica, IterableDataset[Any]):
     """Passes on a stream's rare rows, and as many random common rows as ``ratio`` allows.
 
     It counts the classes as it reads, and cuts each to the smallest so far divided by ``ratio``.
+    It raises if the classes come in runs too long for its buffer to mix.
 
     Args:
         iterable: Gives items with a class index each, afresh for each epoch.
@@ -74,12 +77,13 @@ class BalancedStream(Replica, IterableDataset[Any]):
         self.buffer_size = check_count(buffer_size, "buffer_size", 2)
         self.num_samples = None if num_samples is None else check_count(num_samples, "num_samples")
         self.class_counts: Tensor = torch.zeros(0, dtype=torch.int64)
-        self.epoch = 0
         self._epoch_given = False
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass draw ``epoch``."""
         self.epoch, self._epoch_given = check_count(epoch, "epoch", 0), True
+        if accelerate_reader() and get_worker_info() is None:  # before it starts any workers
+            self.join_ranks()
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker is outside the process group.
@@ -104,7 +108,9 @@ class BalancedStream(Replica, IterableDataset[Any]):
     def _epoch_windows(self) -> Iterator[Window]:
         worker = get_worker_info()
         if worker is None:
-            self.agree_on_seed()
+            self.join_ranks()
+        elif not accelerate_reader():
+            self._is_unprepared = True
         workers, number = (worker.num_workers, worker.id) if worker else (1, 0)
         readers, reader = workers * self.num_replicas, number * self.num_replicas + self.rank
         self._check_sharding(readers)
@@ -162,9 +168,10 @@ def _undersampled(
     """
     seen = given = np.zeros(0, np.int64)
     waiting: list[Window] = []
-    tickets = np.zeros(0)
+    tickets, mix = np.zeros(0), MixCheck(capacity)
     for window in windows:
-        seen = _plus(seen, np.bincount(window.labels))
+        read = np.bincount(window.labels, minlength=len(seen))
+        seen = _plus(seen, read)
         given, classes = _plus(given, np.zeros_like(seen)), np.count_nonzero(seen)
         due = np.zeros_like(seen)
         if classes > 1:
@@ -181,7 +188,9 @@ def _undersampled(
             staying.append(rows[due[label] : due[label] + room])
         kept = np.sort(np.concatenate(staying))
         waiting, tickets = [pool[kept]], tickets[kept]
-        given += np.minimum(due, groups.sizes)
+        sent = np.minimum(due, groups.sizes)
+        given += sent
+        mix.note(read, seen, sent, given, (due - sent).sum())
         if len(out := np.concatenate(going)):
             yield pool[out]
     if not seen.any():
@@ -190,6 +199,7 @@ def _undersampled(
             "__iter__ starts again, and no more workers than a sharded source has parts."
         )
     undersampled_counts(torch.from_numpy(seen))  # refuses a single class
+    mix.finish()
 
 
 def _dealt(windows: Iterable[Window], reader: int, readers: int, ranks: int) -> Iterator[Window]:

@@ -11,13 +11,14 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from imbtrain.checks import TensorLike, check_count
+from imbtrain.devices import precise_device
 from imbtrain.functional import rules
 from imbtrain.functional.anchors import Anchors, Weigh, find_anchors, weigh_by_others
 from imbtrain.functional.tables import as_points, as_table
 from imbtrain.quotas import oversampled_counts
 from imbtrain.samplers.adaptive import AdaptiveSampler
 from imbtrain.samplers.by_class import ClassSampler
-from imbtrain.samplers.datasets import Interpolated, layers
+from imbtrain.samplers.datasets import Interpolated
 from imbtrain.samplers.draws import bounds, shuffle_runs
 from imbtrain.samplers.indices import (
     NEEDS_INTERPOLATED,
@@ -27,6 +28,7 @@ from imbtrain.samplers.indices import (
     source_rows,
 )
 from imbtrain.samplers.strata import Strata
+from imbtrain.samplers.wiring import layers
 from imbtrain.seeding import derive_seed
 
 
@@ -66,7 +68,7 @@ class SMOTESampler(AdaptiveSampler):
     ) -> None:
         if undersampler is None:
             strata = Strata(labels, rows)
-            undersampler = ClassSampler(strata, strata.sizes, seed, None, None)
+            undersampler = ClassSampler(strata, strata.sizes, 0, None, None)
         else:
             strata = _shared_strata(undersampler, labels, rows)
         quotas = strata.quotas(oversampled_counts, ratio, counts, percent, undersampler.quotas)
@@ -84,7 +86,7 @@ class SMOTESampler(AdaptiveSampler):
         return None
 
     def learn(self, values: Tensor) -> None:
-        points = as_points(as_table(values, "features"))
+        points = as_points(as_table(values.to(precise_device(values.device)), "features"))
         groups = np.flatnonzero(self._needed_groups)
         y = torch.from_numpy(groups.repeat(self.strata.sizes[groups])).to(points.device)
         growing = np.flatnonzero(self._new).tolist()
@@ -117,6 +119,10 @@ class SMOTESampler(AdaptiveSampler):
             fields["gap"][run] = gap.numpy()
         rng = np.random.default_rng(blend_seed)
         return shuffle_runs(records(**fields), self.quotas, rng), self.quotas
+
+    def check_wiring(self, dataset: Any) -> None:
+        super().check_wiring(dataset)
+        self.undersampler.check_wiring(dataset)
 
     def check_dataset(self, dataset: Any) -> None:
         super().check_dataset(dataset)

@@ -61,6 +61,14 @@ class WeightedSampler(EpochSampler):
             parts.append(chosen if self._classes is None else self._classes[label][chosen])
         return np.concatenate(parts), self._quotas
 
+    def _remedy(self, rows: int) -> str:
+        if self.num_rows > rows / 10:
+            return "Pass one weight for each row of this dataset."
+        return (
+            "The weights look like class weights. Pass one for each row, class_weights[labels], "
+            "or use BalancedSampler(labels)."
+        )
+
 
 def as_weights(weights: TensorLike, name: str) -> np.ndarray:
     """One finite number of 0 or more for each row."""

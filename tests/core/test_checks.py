@@ -5,14 +5,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from torch import nn
 
 import imbtrain
 from imbtrain.batches import batch_labels
 from imbtrain.checks import as_labels, as_probabilities, as_tensor, check_finite
-from imbtrain.heads import find_head
 from imbtrain.quotas import oversampled_counts, undersampled_counts
-from tests.support import PlainModule
 
 
 def test_heavy_libraries_load_only_when_a_name_needs_them():
@@ -69,17 +66,6 @@ def test_quotas_are_exact_where_floats_are_not(hundredths):
     ratio = hundredths / 100
     assert oversampled_counts(torch.tensor([100, 1]), ratio).tolist() == [100, hundredths]
     assert undersampled_counts(torch.tensor([999, hundredths]), ratio).tolist() == [100, hundredths]
-
-
-def test_the_head_is_found_wherever_it_was_defined():
-    body = nn.Sequential(nn.Linear(6, 32), nn.Linear(32, 16))
-    assert find_head(nn.ModuleDict({"out": nn.Linear(16, 2), "body": body}))[0] == "out"
-    assert find_head(PlainModule(features=2))[0] == find_head(PlainModule(outputs=100))[0] == "head"
-    two = nn.ModuleDict({"body": body, "main": nn.Linear(16, 2), "aux": nn.Linear(16, 5)})
-    with pytest.raises(ValueError, match=r"\['main', 'aux'\]"):
-        find_head(two)
-    with pytest.raises(ValueError, match=r"'fc' is not a submodule.*'head'"):
-        find_head(PlainModule(), "fc")
 
 
 def test_labels_are_found_in_a_batch_unless_it_is_ambiguous():

@@ -39,7 +39,9 @@ def test_dict_batches_and_outputs(key, labels, reference):
             assert outputs["index"] == batch_idx
 
     data = DataLoader([{"x": x, key: y} for x, y in loader().dataset], 64)
-    assert torch.equal(weights(fit(EmbeddingSMOTE(labels=labels), Keyed(), data)), reference)
+    assert torch.equal(
+        weights(fit(EmbeddingSMOTE("head", labels=labels), Keyed(), data)), reference
+    )
 
 
 def test_one_squeezed_logit_with_float_labels_and_a_last_batch_of_one():

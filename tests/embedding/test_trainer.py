@@ -33,6 +33,8 @@ def adjusted(logits, y):
 @pytest.mark.parametrize("make", [everything, EmbeddingMixup])
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "64-true", "16-mixed"])
 def test_precisions(make, precision, device):
+    if precision == "64-true" and device.type == "mps":
+        precision = "32-true"  # the widest that it has
     if precision == "16-mixed" and device.type == "cpu":
         precision = L.pytorch.plugins.MixedPrecision(precision, "cpu", torch.amp.GradScaler("cpu"))
     options = {"precision" if isinstance(precision, str) else "plugins": precision}

@@ -91,6 +91,7 @@ def test_each_member_is_fed_its_own_mix_of_its_own_rows(resample):
     # Each row is a corner of a simplex, so a blend shows both of its parents.
     y = (torch.arange(220) % 11 == 0).long()
     rows = Rows.checked(torch.eye(220), y, None, 2)
+    rows.flags = None  # or its columns would count as one-hot
     fitting = Fitting(rows, 4, None, None, 0, {}, None)
     feeds = [fitting.feed(pool, resample, 0.5) for pool in fitting.pools]
     x, labels, _ = (torch.cat(part, 1) for part in zip(*Batches(rows, feeds, 45), strict=True))
@@ -99,6 +100,19 @@ def test_each_member_is_fed_its_own_mix_of_its_own_rows(resample):
         assert labels[member].float().mean() == pytest.approx(1 / 3, abs=0.01)
         torch.testing.assert_close(x[member] @ y.float(), labels[member].float())
     assert ((x > 0).sum(2) == 2).any() == (resample not in ("under", "over"))
+
+
+def test_a_members_blends_keep_one_hot_columns_whole():
+    x, y = blobs([200, 20])
+    levels = torch.eye(3)[torch.arange(220) % 3]
+    fitting = Fitting(
+        rows := Rows.checked(torch.cat([levels, x], 1), y, None, 2), 2, None, None, 0, {}, None
+    )
+    fed = torch.cat(
+        [x[0] for x, *_ in Batches(rows, [fitting.feed(fitting.pools[0], "smote", 1)], 45)]
+    )
+    assert fed[:, :3].unique(dim=0).equal(torch.eye(3).flip(0))
+    assert not torch.isin(fed[:, 3], x[:, 0]).all()
 
 
 def test_training_stops_some_time_after_the_last_gain_and_keeps_the_last_good_weights():

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from sklearn.ensemble import ExtraTreesClassifier, HistGradientBoostingClassifier
+from sklearn.ensemble import ExtraTreesClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import average_precision_score
 from torch import nn
@@ -121,21 +121,21 @@ def test_a_mostly_zero_column_gets_bins_among_its_other_values():
     assert ramps(column[None]).mean(1).abs().max() < 1e-5
 
 
-def test_the_table_model_finds_a_rule_among_useless_columns_as_boosted_trees_do():
+def test_the_table_model_finds_a_rule_among_useless_columns():
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(8000, 40, generator=generator)
     odds = 5 * ((x[:, 0] > 1) & (x[:, 1] < 0)) + 1.5 * x[:, 2] - 5
     y = odds.sigmoid().bernoulli(generator=generator).long()
     (x, new), (y, labels) = x.split([2000, 6000]), y.split([2000, 6000])
-    ours, plain, trees = (
+    ours, plain = (
         average_precision_score(labels, model.fit(x, y).predict_proba(new)[:, 1])
         for model in (
             TableModel(40, 2, seed=0),
             Bagging(partial(MLP, 40, 2), 2, members=4, steps=150, seed=0),
-            HistGradientBoostingClassifier(learning_rate=0.05),
         )
     )
-    assert ours > max(trees - 0.03, plain + 0.1)
+    # Boosted trees reach 0.86 to 0.89 of what the true odds do, depending on their release.
+    assert ours > max(0.82 * average_precision_score(labels, odds[2000:]), plain + 0.1)
 
 
 @pytest.mark.parametrize(

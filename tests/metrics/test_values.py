@@ -146,11 +146,13 @@ def test_bootstrap_matches_scipy():
 def test_bootstrap_pairs_models_and_keeps_groups_whole():
     probs, y, _ = scored(0)
     run = partial(bootstrap, metrics.average_precision, resamples=50)
-    state = torch.get_rng_state()
     assert run(probs, y, baseline=probs) == (0, 0, 0)
     copies = run(
         probs.repeat(5, 0), y.repeat(5), groups=np.arange(300).repeat(5), generator=seeded()
     )
     assert copies == pytest.approx(run(probs, y, generator=seeded()))
     assert run([0.9, 0.1, 0.2], [1, 0, 0]) == (1, 1, 1)  # many draws have no positive
-    assert torch.get_rng_state().equal(state)
+    torch.manual_seed(0)
+    first, second = run(probs, y), run(probs, y)
+    torch.manual_seed(0)
+    assert run(probs, y) == first != second

@@ -66,7 +66,7 @@ def test_rows_trace_back_to_the_input(name, sizes, device):
     x, y = (part.to(device) for part in blobs(sizes, spread=0.5))
     before = x.clone(), y.clone()
     result = run(name, x, y)
-    assert_traceable(name, result, x, y)
+    assert_traceable(name, fn.Resampled(*(field.cpu() for field in result)), x.cpu(), y.cpu())
     assert all(field.device == x.device for field in result)
     assert not torch.equal(result.source.cpu(), torch.arange(len(x)))
     assert torch.equal(x, before[0])
@@ -95,10 +95,10 @@ def test_arrays_lists_and_views_give_the_same_result(name):
 
 
 @every_resampler
-def test_global_generators_are_left_alone(name):
+def test_a_generator_of_its_own_leaves_the_global_ones_alone(name):
     x, y = blobs((900, 30), spread=0.5)
     before = torch.get_rng_state(), np.random.get_state()[1:3]  # noqa: NPY002
-    run(name, x, y, seed=None)
+    run(name, x, y)
     assert torch.equal(torch.get_rng_state(), before[0])
     np.testing.assert_equal(np.random.get_state()[1:3], before[1])  # noqa: NPY002
 
@@ -107,6 +107,11 @@ def test_global_generators_are_left_alone(name):
 def test_another_seed_gives_another_draw(name):
     x, y = blobs((150, 20), spread=0.5)
     assert not torch.equal(run(name, x, y, seed=0).x, run(name, x, y, seed=1).x)
+    torch.manual_seed(0)
+    first, second = (run(name, x, y, seed=None).x for _ in range(2))
+    torch.manual_seed(0)
+    assert run(name, x, y, seed=None).x.equal(first)
+    assert not first.equal(second)
 
 
 @pytest.mark.parametrize("name", sorted(GROWERS))

@@ -29,8 +29,10 @@ BUILDERS = {
     "smote": lambda **o: it.SMOTESampler(X, Y, 0.5, **o),
     "adasyn": lambda **o: it.ADASYNSampler(X, Y, 0.5, **o),
     "borderline": lambda **o: BorderlineSMOTESampler(X, Y, 0.5, **o),
-    "cluster+smote": lambda **o: it.SMOTESampler(X, Y, undersampler=BUILDERS["cluster"](), **o),
-    "hard+smote": lambda **o: it.SMOTESampler(X, Y, undersampler=scored(), **o),
+    "cluster+smote": lambda **o: it.SMOTESampler(
+        X, Y, undersampler=BUILDERS["cluster"](seed=0), **o
+    ),
+    "hard+smote": lambda **o: it.SMOTESampler(X, Y, undersampler=scored(seed=0), **o),
 }
 
 

@@ -54,15 +54,24 @@ def test_a_draw_depends_on_the_seed_and_the_epoch_alone(build):
     assert list(build(seed=2)) != epochs[0]
 
 
-def test_the_global_seed_is_followed_and_no_global_generator_advances(build):
+def test_with_a_seed_no_global_generator_advances(build):
     def states():
         legacy = np.random.get_state()  # noqa: NPY002
         return pickle.dumps([torch.get_rng_state().tolist(), legacy, random.getstate()])
 
-    torch.manual_seed(5)
     before = states()
-    assert list(build()) == list(build(seed=5))
+    list(build(seed=5))
     assert states() == before
+
+
+def test_with_no_seed_a_new_sampler_draws_afresh_and_the_script_repeats(build):
+    def script():
+        torch.manual_seed(5)
+        return [list(build()) for _ in range(2)]
+
+    first, second = script()
+    assert first != second
+    assert script() == [first, second]
 
 
 @pytest.mark.parametrize("ranks", [2, 7])

@@ -125,7 +125,7 @@ def test_smote_reads_only_the_rare_rows():
         lambda m, x, out: None if m.training else read.append(len(out))
     )
     frozen_fit(BUILDERS["smote"](), model, epochs=2)
-    assert sum(read) == 23 + 60
+    assert read == [23 + 60] * 2  # the first batch also shows which layer is the head
 
 
 @pytest.mark.parametrize("bar", [RichProgressBar, TQDMProgressBar])

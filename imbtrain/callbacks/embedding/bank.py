@@ -8,6 +8,12 @@ from imbtrain.functional.rules import uniform
 MAX_VALUES = 2**29
 
 
+def class_sizes(labels: Tensor, classes: int) -> Tensor:
+    """Rows in each class and, last, those to pass over. Unlike ``bincount``, it does not wait."""
+    ones = torch.ones_like(labels, dtype=torch.float32)
+    return ones.new_zeros(classes + 1).index_add_(0, labels, ones)
+
+
 class Bank(nn.Module):
     """A ring of ``size`` embeddings for each class. Slot ``c * size + i`` belongs to class ``c``.
 
@@ -50,7 +56,7 @@ class Bank(nn.Module):
         """Keep the last rows of each class. A label of ``C`` or a non-finite row is passed over."""
         rows = rows.float()
         labels = labels.where(rows.sum(1).isfinite(), self.classes)
-        counts = labels.new_zeros(self.classes + 1).index_add_(0, labels, torch.ones_like(labels))
+        counts = class_sizes(labels, self.classes).long()
         ordered, order = labels.sort(stable=True)
         from_end = counts.cumsum(0)[ordered] - torch.arange(len(labels), device=labels.device)
         self.written.add_(counts[:-1])

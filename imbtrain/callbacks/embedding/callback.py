@@ -13,13 +13,15 @@ from imbtrain.batches import LabelSource, batch_labels
 from imbtrain.callbacks.base import Callback
 from imbtrain.callbacks.embedding.oversampler import Oversampler
 from imbtrain.callbacks.embedding.plans import Recipe, Synthetic
-from imbtrain.callbacks.embedding.refusals import as_row_loss, check_supported
+from imbtrain.callbacks.embedding.refusals import as_row_loss, check_head, check_supported
 from imbtrain.callbacks.embedding.reports import plot_embeddings, summarise
-from imbtrain.callbacks.embedding.tap import HeadTap, Shadow
+from imbtrain.callbacks.embedding.tap import HeadTap
 from imbtrain.checks import IGNORE_INDEX, as_labels, check_count
+from imbtrain.devices import moved
 from imbtrain.functional.weights import check_range
-from imbtrain.heads import find_head
+from imbtrain.heads import HeadSearch, linear_layers, named_head
 from imbtrain.losses import Loss
+from imbtrain.patching import MethodPatch
 from imbtrain.quotas import checked_ratio
 from imbtrain.seeding import resolve_seed
 
@@ -43,8 +45,10 @@ class EmbeddingOversampling(Callback):
         bank_size: Embeddings kept for each class.
         labels: Their key or position in the batch, or a function of the batch.
         ignore_index: Rows with this label are passed over.
-        seed: By default, the one given to ``seed_everything``.
+        seed: By default a new one from torch's global generator.
     """
+
+    without_trainer = "use a sampler or LogitAdjustedLoss"
 
     def __init__(
         self,
@@ -69,9 +73,10 @@ class EmbeddingOversampling(Callback):
         self.loss = None if loss is None else as_row_loss(loss)
         self._state: Oversampler | None = None
         self._saved: list[dict[str, Any]] = []
-        self._shadow: Shadow | None = None
+        self._patch: MethodPatch | None = None
         self._tap: HeadTap | None = None
         self._drawn: Synthetic | None = None
+        self._name: str | None = None
 
     def stats(self) -> dict[str, Tensor]:
         """This rank's figures for each class, all ``(C,)``.
@@ -102,25 +107,40 @@ class EmbeddingOversampling(Callback):
             self._state, self._saved = None, []
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self._name, self._head = find_head(pl_module, self.head)
+        self._trainer, self._name = trainer, None
         self._rank = trainer.global_rank
         losses = [part for part in pl_module.modules() if isinstance(part, Loss)]
         self._real_loss = losses[0] if len(losses) == 1 else None
-        others = [
-            find_head(pl_module, other.head)[1]
-            for other in trainer.callbacks
-            if isinstance(other, EmbeddingOversampling) and other is not self
-        ]
-        check_supported(trainer, pl_module, self._name, self._head, others)
+        check_supported(trainer, pl_module)
+        if (name := self._known_head(pl_module)) is not None:
+            self._attach(name)
         if self._state is not None:
             self._state.to(pl_module.device).replan()
+
+    def _known_head(self, module: nn.Module) -> str | None:
+        if self.head is not None or self._state is not None:
+            return self.head if self._state is None else self._state.head
+        if not self._saved:
+            return None
+        # The saved bank has the head's width and classes.
+        shape = self._saved[0]["bank.rows"].shape[1], len(self._saved[0]["bank.written"])
+        layers = linear_layers(module).items()
+        fitting = [name for name, m in layers if (m.in_features, max(m.out_features, 2)) == shape]
+        return fitting[-1] if fitting else None
+
+    def _attach(self, name: str) -> None:
+        module = self._trainer.lightning_module
+        self._name, self._head = name, named_head(module, name)
+        twins = (c for c in self._trainer.callbacks if isinstance(c, EmbeddingOversampling))
+        others = [c._head for c in twins if c is not self and c._name]
+        check_head(module, name, self._head, others)
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
         self._release()
         self._labels = batch_labels(batch, self.labels)
-        self._shadow = Shadow(pl_module, "training_step", self._training_step)
+        self._patch = MethodPatch(pl_module, "training_step", self._training_step).apply()
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
@@ -161,6 +181,11 @@ class EmbeddingOversampling(Callback):
         self._state = None
 
     def _training_step(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._name is None:  # this step only shows which layer is the head
+            search = HeadSearch(self._trainer.lightning_module)
+            output = search.run(training_step, *args, **kwargs)
+            self._attach(search.head())
+            return output
         tap = self._tap = HeadTap(self._name, self._head, self._labels, self._offset_for)
         output = tap.run(training_step, *args, **kwargs)
         loss = output.get("loss") if isinstance(output, Mapping) else output
@@ -174,7 +199,7 @@ class EmbeddingOversampling(Callback):
             )
         if tap.rows is None:
             return output
-        labels = self._labels.flatten().to(tap.rows.device, torch.long)
+        labels = moved(self._labels.flatten(), tap.rows.device, torch.long)
         labels = labels.masked_fill(labels == self.ignore_index, state.bank.classes)
         if self.weight and state.step >= max(self.warmup, 1):
             self._drawn = state.draw(tap.rows, labels)
@@ -186,28 +211,32 @@ class EmbeddingOversampling(Callback):
     def _offset_for(self, rows: Tensor, classes: int) -> Tensor:
         """The first call of the head shows the sizes that the state needs."""
         if self._state is None:
+            assert self._name is not None
             labels = self._labels.flatten()
             as_labels(
                 labels[labels != self.ignore_index], "the batch's labels", num_classes=classes
             )
+            with torch.random.fork_rng([]):  # the model's own draws stay as they are
+                seed = resolve_seed(self.seed)
             self._state = Oversampler(
                 self.recipe,
                 self.ratio,
                 (classes, self.bank_size, rows.shape[1]),
-                resolve_seed(self.seed),
+                seed,
                 self._rank,
                 self._name,
                 self._real_loss,
-            ).to(rows.device)
+                rows.device,
+            )
             if self._saved:
                 self._state.resume(self._saved[self._rank % len(self._saved)])
                 self._saved = []
         return self._state.offset_for(rows)
 
     def _release(self) -> None:
-        if self._shadow is not None:
-            self._shadow.remove()
-        self._shadow = self._tap = self._drawn = None
+        if self._patch is not None:
+            self._patch.remove()
+        self._patch = self._tap = self._drawn = None
 
     def _log(self, trainer: Any) -> None:
         if self._state is not None:

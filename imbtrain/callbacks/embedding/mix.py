@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from imbtrain.callbacks.embedding.loss_form import LossForm
+from imbtrain.devices import moved_like
 
 # Steps over which the past fades. A very rare class takes long to count; its weight shows at once.
 COUNT_MEMORY = 5000
@@ -31,7 +32,7 @@ class ClassMix(nn.Module):
         self.lifts = nn.Buffer(torch.tensor(True))
 
     def assume(self, form: LossForm) -> None:
-        self.added.copy_(form.added, non_blocking=True)
+        self.added.copy_(moved_like(form.added, self.added))
         self.smoothing.fill_(form.smoothing)
         self.weighs.fill_(form.weighs)
 

@@ -36,6 +36,7 @@ class Oversampler(nn.Module):
         rank: Which stream of the seed to use.
         head: The head's name, for errors.
         real_loss: The module's loss, if it is one of this package's.
+        device: That of the embeddings.
     """
 
     real_loss: Loss | None
@@ -49,6 +50,7 @@ class Oversampler(nn.Module):
         rank: int,
         head: str,
         real_loss: Loss | None,
+        device: torch.device,
     ) -> None:
         super().__init__()
         self.recipe, self.ratio, self.seed, self.rank, self.head = recipe, ratio, seed, rank, head
@@ -61,7 +63,7 @@ class Oversampler(nn.Module):
         self.loss_is_read = False
         self._pending: list[Observed] = []
         self._drawn: list[tuple[Tensor, ...]] = []
-        self.replan()
+        self.to(device).replan()
 
     @property
     def device(self) -> torch.device:
@@ -200,7 +202,9 @@ class Oversampler(nn.Module):
     def _count_drawn(self) -> None:
         if self._drawn:
             labels, weights, cleaned = map(torch.cat, zip(*self._drawn, strict=True))
-            self.tally.index_add_(1, labels[:, 0], torch.stack([weights.any(1), cleaned]).long())
+            marks = torch.stack([weights.any(1), cleaned]).float()  # MPS cannot add int64 by index
+            counts = marks.new_zeros(self.tally.shape).index_add_(1, labels[:, 0], marks)
+            self.tally.add_(counts.long())
             self._drawn.clear()
 
 

@@ -42,12 +42,6 @@ class Recipe(Protocol):
         """Make the random draws for ``steps`` steps at once. The bank stays as it is meanwhile."""
 
 
-def class_sizes(labels: Tensor, classes: int) -> Tensor:
-    """Rows in each class and, last, those to pass over. Unlike ``bincount``, it does not wait."""
-    ones = torch.ones_like(labels, dtype=torch.float32)
-    return ones.new_zeros(classes + 1).index_add_(0, labels, ones)
-
-
 def spread_draws(
     shape: tuple[int, int], generator: torch.Generator, device: torch.device
 ) -> Tensor:
@@ -58,6 +52,7 @@ def spread_draws(
 
 def pick(odds: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
     """An index by ``odds`` for each of ``draws`` in (0, 1], and whether any odds are over 0."""
-    edges = odds.cumsum(0)
+    # Deterministic CUDA has running sums only of whole numbers.
+    edges = (odds * (2**20 / odds.max())).nan_to_num_().ceil_().long().cumsum(0).float()
     total = edges[-1]
     return torch.searchsorted(edges, total * draws), total.bool()

@@ -25,10 +25,8 @@ def as_row_loss(loss: nn.Module) -> nn.Module:
     return loss
 
 
-def check_supported(
-    trainer: Trainer, module: LightningModule, name: str, head: nn.Module, taken: list[nn.Module]
-) -> None:
-    """Refuse with the reason. ``taken`` are the heads of the Trainer's other such callbacks."""
+def check_supported(trainer: Trainer, module: LightningModule) -> None:
+    """Refuse a Trainer or a step that cannot be served, with the reason."""
     if not module.automatic_optimization:
         raise ValueError(
             "Embedding oversampling adds to the loss that training_step returns, which manual "
@@ -45,6 +43,10 @@ def check_supported(
             f"{type(trainer.strategy).__name__} shards the head, and embedding oversampling needs "
             "its weights whole. Use strategy='ddp', or a sampler."
         )
+
+
+def check_head(module: nn.Module, name: str, head: nn.Module, taken: list[nn.Module]) -> None:
+    """``taken`` are the heads of the Trainer's other such callbacks."""
     if head is module:
         raise ValueError("head='' is the whole module. Name the submodule that gives the logits.")
     last = head

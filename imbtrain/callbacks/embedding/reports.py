@@ -50,13 +50,16 @@ def plot_embeddings(
     batch = state.recipe.plan(bank, wanted, 1, state.generator()).draw(0, real, labels)
     kept = batch.weights.any(1)
 
+    real, labels, made, made_labels = (
+        part.cpu() for part in (real, labels, batch.rows[kept], batch.labels[kept, 0])
+    )
     centre = real.mean(0)
     axes = torch.linalg.svd(real - centre, full_matrices=False).Vh[:2].T
     axes = torch.nn.functional.pad(axes, (0, 2 - axes.shape[1]))  # an embedding may be 1-D
     ax = pyplot.subplots(layout="constrained")[1] if ax is None else ax
     for index, label in enumerate(shown.tolist()):
-        made = batch.rows[kept & (batch.labels[:, 0] == label)]
-        dots, crosses = (((rows - centre) @ axes).T.cpu() for rows in (real[labels == label], made))
+        own = real[labels == label], made[made_labels == label]
+        dots, crosses = (((rows - centre) @ axes).T for rows in own)
         ax.scatter(*dots, color=f"C{index}", alpha=0.5, label=f"Class {label}")
         ax.scatter(*crosses, color=f"C{index}", marker="x", linewidths=1)
     ax.set(xlabel="First component", ylabel="Second component")

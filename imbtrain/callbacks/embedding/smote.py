@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from imbtrain.callbacks.embedding.bank import Bank
+from imbtrain.callbacks.embedding.bank import Bank, class_sizes
 from imbtrain.callbacks.embedding.neighbourhood import Metric, Neighbourhood
-from imbtrain.callbacks.embedding.plans import Synthetic, class_sizes, pick, spread_draws
+from imbtrain.callbacks.embedding.plans import Synthetic, pick, spread_draws
 from imbtrain.functional import rules
 
 Cleaning: TypeAlias = Literal["enn", "tomek"]

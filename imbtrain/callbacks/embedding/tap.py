@@ -1,11 +1,5 @@
-"""Reach into one training step: the head's input and output, and the gradient that comes back.
+"""Reach into one training step: the head's input and output, and the gradient that comes back."""
 
-Methods are shadowed by instance attributes for one batch at a time. Between batches the module can
-be copied, pickled and validated as if no callback were there. ``torch.compile`` notices a shadowed
-``forward``, whereas it misses a hook added after compiling.
-"""
-
-import inspect
 import math
 from collections.abc import Callable
 from functools import lru_cache
@@ -14,29 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Size, Tensor, nn
 
-
-class Shadow:
-    """Route ``module.name(...)`` through ``around(original, ...)`` until :meth:`remove`."""
-
-    def __init__(self, module: nn.Module, name: str, around: Callable[..., Any]) -> None:
-        original = getattr(module, name)
-
-        def method(*args: Any, **kwargs: Any) -> Any:
-            return around(original, *args, **kwargs)
-
-        self.attributes, self.name = vars(module), name
-        previous = self.attributes.get(name)
-        # Shadows can stack and come off in any order, so each restores what lay under them all.
-        self.underneath = getattr(previous, "underneath", previous)
-        # Lightning reads the signature of training_step through one __wrapped__.
-        vars(method).update(underneath=self.underneath, __wrapped__=inspect.unwrap(original))
-        self.attributes[name] = method
-
-    def remove(self) -> None:
-        if self.underneath is None:
-            self.attributes.pop(self.name, None)
-        else:
-            self.attributes[self.name] = self.underneath
+from imbtrain.patching import MethodPatch
 
 
 class Observed(NamedTuple):
@@ -70,11 +42,8 @@ class HeadTap:
         self._grads: dict[str, Tensor] = {}
 
     def run(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        shadow = Shadow(self.head, "forward", self._forward)
-        try:
+        with MethodPatch(self.head, "forward", self._forward):
             return step(*args, **kwargs)
-        finally:
-            shadow.remove()
 
     def score(self, rows: Tensor) -> Tensor:
         """The head's logits for synthetic ``rows``, which leave its running statistics alone."""

@@ -82,7 +82,8 @@ class Screen:
 
 def middle(points: Tensor) -> Tensor:
     """A point amid the rows. The median of a few is quick, and unlike the mean ignores outliers."""
-    return points[:: len(points) // 7 + 1].median(0).values
+    few = points[:: len(points) // 7 + 1]
+    return few.sort(0).values[(len(few) - 1) // 2]  # median() has no deterministic CUDA kernel
 
 
 def estimate(rows: Tensor, probes: Tensor) -> Tensor:

@@ -1,0 +1,55 @@
+"""Notice a stream whose order keeps a bounded buffer from giving the mix that was asked for."""
+
+import numpy as np
+from scipy.special import kl_div
+
+# Twice this is a Poisson deviance that chance exceeds about once in 10**12 counts.
+_SURPRISE = 25
+
+
+class MixCheck:
+    """Stops a stream that is plainly not shuffled, once too many of its rows are out of place.
+
+    A shuffled stream is never stopped, and one with bursts only if they spoil much of the pass.
+    """
+
+    def __init__(self, buffer_size: int) -> None:
+        self.buffer_size = buffer_size
+        self.is_clumped, self.lopsided, self.owed, self.wanted = False, 0, 0, 0
+
+    def note(
+        self, read: np.ndarray, seen: np.ndarray, sent: np.ndarray, given: np.ndarray, owed: int
+    ) -> None:
+        """Take in one window.
+
+        Args:
+            read: Its rows of each class, and ``seen`` those of all windows so far.
+            sent: The rows of each class that it passed on, and ``given`` all so far.
+            owed: The rows that are due but were dropped, or have not come.
+        """
+        self.is_clumped |= bool(_is_surprising(read, seen).any())
+        if sent.any() and _is_surprising(sent, given).any():
+            self.lopsided += sent.sum()
+        self.owed, self.wanted = owed, given.sum() + owed
+        if self.owed + self.lopsided > max(4 * self.buffer_size, self.wanted / 2):
+            self._stop_if_clumped()
+
+    def finish(self) -> None:
+        if self.owed > self.wanted / 10 or self.lopsided > self.wanted / 3:
+            self._stop_if_clumped()
+
+    def _stop_if_clumped(self) -> None:
+        if self.is_clumped:
+            raise ValueError(
+                f"The stream's classes come in long runs, as when it is sorted by class, so "
+                f"buffer_size={self.buffer_size} cannot give the mix: of {self.wanted:,} rows due, "
+                f"{self.owed:,} are missing and {self.lopsided:,} came with too few of the other "
+                "classes. Shuffle or interleave the source, or raise buffer_size to span the runs."
+            )
+
+
+def _is_surprising(counts: np.ndarray, totals: np.ndarray) -> np.ndarray:
+    """For each class, whether ``counts`` are off its share of ``totals`` by a factor of two."""
+    expected = totals * (counts.sum() / totals.sum())
+    is_far = (counts < expected / 2) | (counts > 2 * expected)
+    return is_far & (kl_div(counts, expected) > _SURPRISE)
