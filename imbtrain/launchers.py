@@ -89,11 +89,11 @@ def trainer_start(loader: object) -> tuple[int, dict[str, Any] | None] | None:
 
 
 def batches_read_ahead() -> int:
-    """While a Trainer saves a checkpoint, the batches that it has taken and not yet trained on."""
+    """The batches that the Trainer's loop, if that is the caller, has taken and not yet used."""
     for module, frame in _callers():
-        if module.startswith(_LIGHTNING) and frame.f_code.co_name == "on_save_checkpoint":
-            fetcher = getattr(frame.f_locals["self"], "_data_fetcher", None)
-            return len(getattr(fetcher, "batches", ()))
+        loop = frame.f_locals.get("self") if module.startswith(_LIGHTNING) else None
+        if hasattr(loop, "_data_fetcher"):
+            return len(getattr(loop._data_fetcher, "batches", ()))  # type: ignore[union-attr]
     return 0
 
 

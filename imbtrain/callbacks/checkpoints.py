@@ -1,5 +1,6 @@
 """Read the tensors and plain values of a Lightning checkpoint, whatever else it holds."""
 
+from collections import OrderedDict
 from os import PathLike, fspath
 from typing import Any
 
@@ -10,13 +11,26 @@ from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 
 
 class _Skipped:
-    """Stands in for an object whose class the checkpoint names, such as a Path."""
+    """Stands in for every class, function and object that the checkpoint names, such as a Path."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
+    def __new__(cls, *args: Any) -> "_Skipped":
+        return _SKIPPED
+
+    def __call__(self, *args: Any) -> "_Skipped":
+        return self
 
     def __setstate__(self, state: Any) -> None:
         pass
+
+
+class _SkippedDict:
+    """Unpickling fills a mapping after making it, which torch allows only for plain ones."""
+
+    def __new__(cls, *args: Any) -> Any:
+        return OrderedDict()
+
+
+_SKIPPED = object.__new__(_Skipped)
 
 
 def read_checkpoint(path: str | PathLike[str]) -> dict[str, Any]:
@@ -28,5 +42,6 @@ def read_checkpoint(path: str | PathLike[str]) -> dict[str, Any]:
     with files.open(name) as file:
         foreign = get_unsafe_globals_in_checkpoint(file)
         file.seek(0)
-        with safe_globals([(_Skipped, found) for found in foreign]):
+        stand_ins = [(_SkippedDict if n.lower().endswith("dict") else _Skipped, n) for n in foreign]
+        with safe_globals([*stand_ins, (_SKIPPED, __name__)]):  # type: ignore[list-item]
             return torch.load(name if is_local else file, "cpu", weights_only=True, mmap=is_local)

@@ -61,7 +61,7 @@ class DataLoader(data.DataLoader[Any]):
         # Each place is an epoch and the batches that it has given.
         self._place: tuple[int, int] | None = None
         self._resume_at: tuple[int, int] | None = None
-        self._next_epoch = 0
+        self._next_epoch = self._counts_after = 0
         # Where the last pass was broken off, as limit_train_batches does to every pass.
         self._cut_at: int | None = None
         self._counts_epochs = self._is_restored = False
@@ -97,20 +97,26 @@ class DataLoader(data.DataLoader[Any]):
                 self._source.suggest_seed(seed)
             if isinstance(self._source, BalancedStream) and not self._is_restored:
                 self._source.set_epoch(epoch)
+        self._place = self._used_place()
+        if self._place and self._place[1] <= self._counts_after:
+            self._resume_at = self._place
         return self._one_pass()
+
+    def _used_place(self) -> tuple[int, int] | None:
+        return self._place and (self._place[0], self._place[1] - launchers.batches_read_ahead())
 
     # As a generator this starts no worker until Lightning has set the epoch.
     def _one_pass(self) -> Iterator[Any]:
         epoch, done, rolled_over = self._starting_place()
         self._next_epoch = epoch + 1
+        # After a resume Lightning can drop a pass unused, or re-enter a finished epoch for one
+        # batch. The next pass must then go on from there.
+        self._counts_after = done + rolled_over
         for batch in self._batches(epoch, done):
             done += 1
             self._place = (epoch, done)
-            # Under max_steps, Lightning can re-enter a finished epoch, take one batch and start
-            # another pass. That pass must go on from there.
-            self._resume_at = self._place if rolled_over and done == 1 else None
             yield batch
-        self._place = self._resume_at = None
+        self._place = None
 
     def _starting_place(self) -> tuple[int, int, bool]:
         """The epoch, its batches to skip, and whether it follows a restored one that was over."""
@@ -148,9 +154,8 @@ class DataLoader(data.DataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch trained on, however far workers have read ahead."""
-        place, ahead = self._resume_at or self._place, launchers.batches_read_ahead()
         return {
-            "place": place and (place[0], place[1] - ahead),
+            "place": self._resume_at or self._used_place(),
             "next_epoch": self._next_epoch,
             "cut_at": self._cut_at,
             "sampler": None if self._sampler is None else self._sampler.state_dict(),

@@ -1,13 +1,18 @@
 import pickle
+from argparse import Namespace
+from collections import defaultdict
+from functools import partial
+from http import HTTPStatus
 
 import lightning as L
+import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
 from sklearn.metrics import average_precision_score, log_loss
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, WeightedRandomSampler
 
 import imbtrain as it
 from tests.support import PlainModule, blobs, quiet_trainer
@@ -349,3 +354,120 @@ def test_a_second_fit_of_one_trainer_ends_with_a_calibrator(max_epochs):
 def test_a_diverged_model_is_named_as_the_cause():
     with pytest.raises(ValueError, match="diverged"):
         fit(PlainModule(lr=1e30), it.Calibrate("head"))
+
+
+class OwnSampler:
+    """Draws as torchsampler does, or evens the classes out with no row repeated."""
+
+    def __init__(self, repeats):
+        self.repeats = repeats
+
+    def __len__(self):
+        return 430 if self.repeats else 60
+
+    def __iter__(self):
+        y = VAL[1]
+        if self.repeats:
+            return iter(torch.multinomial(1 / y.bincount()[y], 430, True).tolist())
+        return iter([*(y == 0).nonzero()[:30, 0].tolist(), *y.nonzero()[:, 0].tolist()])
+
+
+class OwnBatches(OwnSampler):
+    def __iter__(self):
+        yield list(super().__iter__())
+
+
+@pytest.mark.parametrize("repeats", [False, True])
+def test_any_sampler_that_changes_the_validation_mix_is_refused(repeats):
+    batched = DataLoader(TensorDataset(*VAL), batch_sampler=OwnBatches(repeats))
+    for val in (loader(VAL, sampler=OwnSampler(repeats)), batched):
+        with pytest.raises(ValueError, match=r"Own.*class 1 [45]\d% of the rows.* has 7%"):
+            fit(PlainModule(), it.Calibrate("head"), val=val)
+    fit(
+        PlainModule(),
+        it.Calibrate("head", prior=0.07),
+        val=loader(VAL, sampler=OwnSampler(repeats)),
+    )
+
+
+@pytest.mark.parametrize(
+    "options", [{"shuffle": True}, {"sampler": SubsetRandomSampler(range(200))}]
+)
+def test_a_sampler_that_keeps_the_mix_will_do(options):
+    calibrate = it.Calibrate("head")
+    fit(PlainModule(), calibrate, val=loader(VAL, **options))
+    assert calibrate.calibrator.prior[1].item() == near(0.07, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("head", "shape", "axis", "options"),
+    [
+        (nn.Identity, (50, 1, 3), 1, {}),
+        (nn.Identity, (50, 3, 3), 1, {}),
+        (nn.Identity, (50, 3), -1, {}),
+        (nn.Identity, (50, 3), 1, {"class_axis": 1}),
+        (nn.Identity, (50, 4, 5), -1, {}),
+        (partial(nn.Conv1d, 3, 3, 1), (50, 3), 1, {}),
+        (partial(nn.Linear, 3, 3), (50, 3, 3), -1, {}),
+    ],
+)
+def test_the_class_axis_follows_the_head_and_not_the_sizes(head, shape, axis, options):
+    class Perfect(PlainModule):
+        def forward(self, x):
+            return self.head(x)
+
+        def training_step(self, batch):
+            return self(batch[0]).sum() * 0 + self.encoder[0].bias.sum()
+
+    y, model = torch.randint(3, shape), Perfect(lr=0)
+    x, model.head = 5.0 * nn.functional.one_hot(y).movedim(-1, axis), head()
+    if hasattr(model.head, "weight"):
+        model.head.weight.data = torch.eye(3).view_as(model.head.weight)
+    trainer = fit(model, it.Calibrate("head", **options), train=(x, y), val=(x, y))
+    assert trainer.callback_metrics["val/ap"] == 1
+
+
+def test_a_head_that_gives_probabilities_is_refused():
+    model = PlainModule()
+    model.head = nn.Sequential(model.head, nn.Softmax(1))
+    with pytest.raises(ValueError, match="before the softmax"):
+        fit(model, it.Calibrate("head"))
+
+
+class Exploding:
+    def __reduce__(self):
+        return pytest.fail, ("The checkpoint ran code.",)
+
+
+@pytest.mark.parametrize("url", ["memory://run/last.ckpt", "last[1].ckpt"])
+def test_a_checkpoint_is_read_at_any_url_whatever_its_hyperparameters(url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, calibrate = PlainModule(), it.Calibrate("head", COSTS)
+    trainer = fit(model, calibrate)
+    model.hparams.update(folder=tmp_path, rate=np.float64(1), odd=Exploding(), more=Namespace(a=1))
+    model.hparams.update(sizes=defaultdict(list, a=[1]), array=np.ones(2), kind=HTTPStatus.OK)
+    trainer.save_checkpoint(url)
+    restored = it.Calibrate.from_checkpoint(url)
+    assert restored.costs == COSTS
+    assert_belongs_to(restored, model)
+
+
+@pytest.mark.parametrize("head", ["head", None])
+@pytest.mark.parametrize("before_head", [False, True])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_checkpoint_may_be_saved_within_a_validation_step(tmp_path, head, before_head, workers):
+    class Signalled(PlainModule):
+        def validation_step(self, batch, batch_idx):
+            for saves in (before_head, None, not before_head):
+                if saves is None:
+                    self(batch[0])
+                elif saves and batch_idx == 2 and self.global_step == 10:
+                    self.trainer.save_checkpoint(tmp_path / "signal.ckpt")
+
+    model, calibrate = Signalled(), it.Calibrate(head)
+    val = loader(VAL, num_workers=workers, persistent_workers=bool(workers))
+    fit(model, calibrate, val=val, max_epochs=1)
+    assert calibrate.held_out.labels.equal(VAL[1])
+    assert_belongs_to(calibrate, model)
+    assert_belongs_to(it.Calibrate.from_checkpoint(tmp_path / "signal.ckpt"), model)
+    assert "forward" not in vars(model.head)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 import yaml
 from lightning.pytorch.cli import LightningCLI
 from sklearn.datasets import dump_svmlight_file
@@ -249,3 +250,18 @@ def test_parquet_streams_in_chunks(split, imbtrain, monkeypatch):
     scored = pd.read_parquet("scored.parquet")
     assert scored.ref.tolist() == payments(12_000).ref.tolist()
     assert scored.p_fraud.mean() == pytest.approx(0.125, abs=0.025)
+
+
+@pytest.mark.parametrize(
+    "method", ["--resampler smote", "--resampler smote_enn", "--sampler SMOTESampler"]
+)
+def test_synthetic_rows_keep_categories_and_flags_whole(imbtrain, monkeypatch, method):
+    fed, step = [], it.Classifier.training_step
+    monkeypatch.setattr(
+        it.Classifier, "training_step", lambda m, b, i: fed.append(b[0]) or step(m, b, i)
+    )
+    imbtrain.fit(f"{method} --data.drop day")
+    amounts, _, risk_is_missing, *shop = torch.cat(fed).T
+    assert len(amounts.unique()) > 520  # more than the real rows have
+    assert risk_is_missing.unique().tolist() == [0, 1]
+    assert torch.stack(shop).unique(dim=1).equal(torch.eye(3).flip(0))

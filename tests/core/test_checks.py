@@ -1,3 +1,4 @@
+import importlib.metadata
 import subprocess
 import sys
 
@@ -74,3 +75,25 @@ def test_labels_are_found_in_a_batch_unless_it_is_ambiguous():
     assert batch_labels({"y": x, "target": y}, "target") is y
     with pytest.raises(ValueError, match="labels="):
         batch_labels({"y": x, "target": y})
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        imbtrain.LogitAdjustedLoss,
+        imbtrain.CostMatrix.balanced,
+        lambda counts: imbtrain.Loss(1 / counts),
+        lambda counts: imbtrain.Calibrate(prior=counts),
+        lambda counts: imbtrain.Calibrator.from_priors([1, 1], counts),
+    ],
+)
+@pytest.mark.parametrize("dtype", [str, "category"])
+def test_counts_by_class_name_must_be_in_the_order_of_the_indices(use, dtype):
+    counts = pd.Series(["ok"] * 9 + ["fraud"], dtype=dtype).value_counts()
+    with pytest.raises(ValueError, match=r"\['ok', 'fraud'\].*sort_index"):
+        use(counts)
+    use(counts.sort_index())
+
+
+def test_the_version_is_that_of_the_package():
+    assert imbtrain.__version__ == importlib.metadata.version("imbtrain")

@@ -1,5 +1,9 @@
+from functools import partial
+
+import numpy as np
 import pytest
 import torch
+from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from torch.nn import functional as F
 from torch.testing import assert_close
@@ -190,3 +194,48 @@ def test_a_fit_under_inference_mode_is_ordinary_state(segments, device):
 def test_bad_input_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call(it.Calibrator(2))
+
+
+@pytest.fixture(scope="module")
+def forest_scores():
+    """A forest's probabilities after undersampling, with exact 0s and 1s, and the true ones."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(60_000, 3))
+    truth = 1 / (1 + np.exp(5 - 2.5 * x[:, 0]))
+    y = (rng.random(len(x)) < truth).astype(int)
+    kept = np.flatnonzero((y == 1) | (rng.random(len(x)) < 0.1))[:3000]
+    forest = RandomForestClassifier(50, min_samples_leaf=3, random_state=0).fit(x[kept], y[kept])
+    return forest.predict_proba(x[30_000:]), y[30_000:], truth[30_000:]
+
+
+@pytest.mark.parametrize("column", [slice(None), 1, slice(1, None)])
+def test_probabilities_are_refused_unless_declared(forest_scores, column):
+    probs, y, truth = forest_scores
+    strayed = probs[:, column].copy()
+    strayed[::300] = 1.5
+    for given in (probs[:, column], strayed):
+        with pytest.raises(ValueError, match='inputs="probabilities"'):
+            it.Calibrator(2).fit(given, y)
+    it.Calibrator(2, inputs="logits").fit(probs[:, column], y)
+
+    assert {0, 1} <= set(probs[:, 1])
+    calibrator = it.Calibrator(2, inputs="probabilities").fit(probs[:, column], y)
+    calibrated = calibrator(probs[:, column])[:, 1].numpy()
+    for low, high in [(0, 0.02), (0.02, 0.2), (0.2, 0.5), (0.5, 1)]:
+        band = (calibrated > low) & (calibrated <= high)
+        assert calibrated[band].mean() == pytest.approx(truth[band].mean(), rel=0.2, abs=0.002)
+
+
+def test_a_calibrator_of_probabilities_is_saved_exported_and_refuses_logits():
+    torch.manual_seed(0)
+    truth = torch.rand(5000, 3) ** 4
+    tags, given = truth.bernoulli(), truth.sqrt().round(decimals=2)
+    build = partial(it.Calibrator, 3, multilabel=True, inputs="probabilities")
+    restored = build()
+    restored.load_state_dict(build().fit(given, tags).state_dict())
+    assert (restored(given) - truth).abs().mean() < 0.02
+    assert_close(torch.export.export(restored, (given,)).module()(given), restored(given))
+    with pytest.raises(ValueError, match="not probabilities"):
+        restored(given.logit())
+    with pytest.raises(ValueError, match="between 0 and 1"):
+        it.Calibrator(3, multilabel=True).fit(given, tags)

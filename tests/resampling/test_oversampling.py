@@ -218,3 +218,26 @@ def test_sparse_word_counts_stay_whole(method, dtype):
     )
     assert result.x.dtype == rows.dtype
     assert (result.x.to_dense().double() - expected).abs().max() <= 0.5001
+
+
+@pytest.mark.parametrize("method", [smote, adasyn, borderline_smote])
+@pytest.mark.parametrize(
+    ("order", "categorical"),
+    [
+        (range(7), [[1, 2, 3], [4, 5, 6]]),
+        (range(7), [1, 2, 3, 4, 5, 6]),
+        (range(7), [False, *[True] * 6]),
+        ([1, 4, 2, 5, 3, 6, 0], [[0, 2, 4], [1, 3, -2]]),
+    ],
+)
+def test_one_hot_columns_give_the_rows_that_their_codes_give(method, order, categorical):
+    def one_hot(table):
+        return torch.cat([table[:, :1], *torch.eye(3)[table[:, 1:].long().T]], 1)[:, list(order)]
+
+    x, y = blobs([400, 60], features=1, spread=0.3)
+    x = torch.cat([x, torch.randint(3, (460, 2), generator=torch.Generator().manual_seed(0))], 1)
+    by_codes, by_levels = (
+        method(rows, y, categorical=columns, generator=torch.Generator().manual_seed(0)).x
+        for rows, columns in ((x, [1, 2]), (one_hot(x), categorical))
+    )
+    assert by_levels.equal(one_hot(by_codes))

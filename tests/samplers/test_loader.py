@@ -1,3 +1,4 @@
+import time
 from itertools import islice
 
 import pytest
@@ -90,3 +91,69 @@ def test_lightning_can_rebuild_the_loader_to_predict():
     model = PlainModule()
     model.predict_step = lambda batch: batch[0]
     assert torch.cat(quiet_trainer().predict(model, it.DataLoader(ROWS, 100))).equal(X)
+
+
+class Augmented(RowByRow):
+    shift = 0
+
+    def fetch_batch(self, rows):
+        return [X[rows] + self.shift, Y[rows]]
+
+
+def shift_rows(worker):
+    Augmented.shift = 1
+
+
+def test_attributes_that_are_set_later_are_honoured():
+    loader = it.DataLoader(ROWS, 400)
+    assert next(iter(loader))[0].equal(X)
+    loader.collate_fn = len
+    assert list(loader) == [len(ROWS)]
+
+    loader = it.DataLoader(Augmented(), 400, num_workers=1)
+    assert next(iter(loader))[0].equal(X)
+    loader.worker_init_fn = shift_rows  # as Lightning does for seed_everything(workers=True)
+    assert next(iter(loader))[0].equal(X + 1)
+
+
+class SlowAtFirst(RowByRow):
+    def fetch_batch(self, rows):
+        time.sleep(1 if rows[0] == 0 else 0)
+        return rows[0]
+
+
+def test_batches_may_come_out_of_order():
+    firsts = list(it.DataLoader(SlowAtFirst(), 100, num_workers=2, in_order=False))
+    assert sorted(firsts) == [0, 100, 200, 300] != firsts
+
+
+def test_a_new_shuffling_loader_has_a_new_order():
+    first, second = (next(iter(it.DataLoader(ROWS, 50, shuffle=True)))[0] for _ in range(2))
+    assert not first.equal(second)
+
+
+@pytest.mark.parametrize("kind", [it.DataLoader, data.DataLoader])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_either_loader_refuses_a_sampler_that_does_not_fit_the_dataset(kind, workers):
+    def read(dataset, sampler):
+        return list(kind(dataset, 500, sampler=sampler, num_workers=workers))
+
+    with pytest.raises(ValueError, match="look like class weights"):
+        read(ROWS, it.WeightedSampler([1 / 300, 1 / 23, 1 / 60], num_samples=1000))
+    with pytest.raises(ValueError, match="built on 300 rows"):
+        read(ROWS, it.UnderSampler(Y[:300]))
+    for name in ("hard", "hard+smote"):
+        sampler = BUILDERS[name]()
+        with pytest.raises(ValueError, match="do not reach wrap"):
+            read(data.Subset(dataset_for(sampler), range(len(ROWS))), sampler)
+
+
+def test_a_sampler_within_a_users_own_may_cover_other_rows():
+    class Shifted:
+        def __iter__(self):
+            return (row + 83 for row in it.UnderSampler(Y[83:]))
+
+    assert (
+        len(set(next(iter(data.DataLoader(ROWS, 500, sampler=Shifted())))[1].bincount().tolist()))
+        == 1
+    )

@@ -122,3 +122,41 @@ def test_a_stream_of_batches_is_told_to_pass_chunked(sizes):
     batches = [(torch.zeros(size, 2), torch.arange(size) % 2) for size in sizes]
     with pytest.raises(ValueError, match="chunked=True"):
         list(it.BalancedStream(batches))
+
+
+def sorted_chunks(sizes):
+    labels = torch.cat([torch.full((size,), label) for label, size in sizes])
+    return [(chunk, chunk) for chunk in labels.split(1000)]
+
+
+@pytest.mark.parametrize("rare_first", [False, True])
+@pytest.mark.parametrize(("rare", "ratio"), [(20_000, 0.1), (3000, 0.1), (1000, 0.1), (100, 0.01)])
+def test_a_sorted_stream_gives_its_mix_or_stops(rare, ratio, rare_first):
+    chunks = sorted_chunks([(0, 500_000), (1, rare)][:: -1 if rare_first else 1])
+    options = {"chunked": True, "batch_size": 1000, "seed": 0}
+    with pytest.raises(ValueError, match=r"sorted by class.*raise buffer_size"):
+        list(it.BalancedStream(chunks, ratio, **options))
+    batches = [y for y, _ in it.BalancedStream(chunks, ratio, buffer_size=520_000, **options)]
+    assert torch.cat(batches).bincount().tolist() == [rare / ratio, rare]
+    assert all(abs(y.sum() - len(y) * ratio / (1 + ratio)) < 2 for y in batches)
+
+
+def test_an_endless_sorted_stream_stops_too():
+    chunks = (chunk for _ in count() for chunk in sorted_chunks([(0, 500_000), (1, 20_000)]))
+    with pytest.raises(ValueError, match="sorted by class"):
+        list(islice(it.BalancedStream(chunks, 0.1, chunked=True, batch_size=1000), 100))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_shuffled_streams_and_mild_bursts_are_never_stopped(seed):
+    rng = np.random.default_rng(seed)
+    rate, ratio = 10 ** rng.uniform(-3.7, -0.5), 10 ** rng.uniform(-3.7, 0)
+    bursts = np.repeat(rng.choice([1, 1, 1, 3], 30), 10_000)
+    tail = rng.zipf(1.5, 300_000) % 200
+    for labels, wanted in (
+        (rng.random(300_000) < rate, ratio),
+        (rng.random(300_000) < 0.01 * bursts, 0.1),
+        (tail, ratio),
+    ):
+        chunks = [(chunk, chunk) for chunk in torch.from_numpy(labels).split(5000)]
+        assert list(it.BalancedStream(chunks, wanted, chunked=True, batch_size=10**6, seed=0))

@@ -3,6 +3,7 @@
 import pytest
 import pytorch_lightning
 import torch
+from lightning import Fabric
 from lightning.pytorch.callbacks import ModelCheckpoint, RichProgressBar, TQDMProgressBar
 from torch.utils import data
 
@@ -158,3 +159,58 @@ def test_a_wrong_sampler_or_dataset_is_refused():
         frozen_fit(BUILDERS["under"](), Recorder())
     with pytest.raises(ValueError, match="built on 383 rows"):
         frozen_fit(BUILDERS["cluster"](), Recorder(), rows=ROWS + ROWS)
+
+
+class Streamed(Recorder):
+    """Builds its loader with no seed, as most people do."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind = kind
+
+    def train_dataloader(self):
+        if self.kind == "sampler":
+            return it.DataLoader(ROWS, 40, sampler=it.UnderSampler(Y, 0.5))
+        stream = it.BalancedStream(list(ROWS), 0.5, buffer_size=100)
+        return it.DataLoader(stream, 40, num_workers=self.kind == "workers")
+
+
+@pytest.mark.parametrize("end", [{"max_epochs": 4}, {"max_steps": 11}], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "when", "reloads"),
+    [
+        *((kind, when, 0) for kind in ("stream", "sampler") for when in WHEN),
+        *(
+            (kind, when, 1)
+            for kind in ("stream", "sampler")
+            for when in ("each step", "validation end")
+        ),
+        ("workers", "each step", 0),
+    ],
+)
+def test_streams_and_unseeded_loaders_resume_with_the_same_batches(
+    tmp_path, kind, when, reloads, end
+):
+    def batches(resume, *callbacks):
+        torch.manual_seed(0)
+        torch.rand(0 if resume is None else 5)  # the global generator is elsewhere by now
+        quiet_trainer(
+            callbacks=[*callbacks],
+            enable_checkpointing=not resume,
+            reload_dataloaders_every_n_epochs=reloads,
+            **end,
+        ).fit(model := Streamed(kind), val_dataloaders=it.DataLoader(ROWS, 400), ckpt_path=resume)
+        return model.batches
+
+    unbroken = batches(None, ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, **WHEN[when]))
+    assert not unbroken[0].equal(unbroken[3])
+    paths = sorted(tmp_path.glob("step=[2-7].*"))
+    assert paths
+    for path in paths:
+        torch.testing.assert_close(batches(path), unbroken[int(path.stem[5:]) :], msg=path.name)
+
+
+@pytest.mark.parametrize("name", it.callbacks.__all__)
+def test_fabric_refuses_a_callback_that_it_would_never_call(name):
+    with pytest.raises(TypeError, match=r"needs a Lightning Trainer.*In your own loop"):
+        Fabric(accelerator="cpu", callbacks=[getattr(it, name)()]).setup(Recorder())
