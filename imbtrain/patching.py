@@ -19,7 +19,7 @@ class MethodPatch:
     """
 
     def __init__(self, module: nn.Module, name: str, around: Callable[..., Any]) -> None:
-        self.module, self.name, self.around = module, name, around
+        self.module, self.name, self.original = module, name, getattr(module, name)
         self.is_applied = False
 
         def method(*args: Any, **kwargs: Any) -> Any:
@@ -28,13 +28,14 @@ class MethodPatch:
             return self.original(*args, **kwargs)
 
         # Lightning reads the signature of a step through one __wrapped__.
-        vars(method).update(patch=self, __wrapped__=inspect.unwrap(getattr(module, name)))
+        vars(method).update(patch=self, __wrapped__=inspect.unwrap(self.original))
         self._method, self._is_stacked = method, False
 
     def apply(self) -> "MethodPatch":
         if not self._is_stacked:
             attributes = vars(self.module)
-            self.original = getattr(self.module, self.name)
+            if (current := getattr(self.module, self.name)) != self.original:
+                self.original = current  # compiled code knows the old one by its identity
             self._replaced = attributes.get(self.name)
             attributes[self.name] = self._method
         self.is_applied = self._is_stacked = True

@@ -38,7 +38,7 @@ def resolve_generator(
 @contextmanager
 def forked_generators(device: torch.device) -> Iterator[None]:
     """Put back the global generators of the CPU and of ``device``, and start no other GPU."""
-    gpus, kind = ([], "cuda") if device.type == "cpu" else ([device], device.type)
+    gpus, kind = ([device], device.type) if _has_generator(device) else ([], "cuda")
     with torch.random.fork_rng(gpus, device_type=kind):
         yield
 
@@ -46,5 +46,9 @@ def forked_generators(device: torch.device) -> Iterator[None]:
 def seed_generators(seed: int, device: torch.device) -> None:
     """``torch.manual_seed``, for the CPU and the current device of that kind alone."""
     torch.default_generator.manual_seed(seed)
-    if device.type != "cpu":
+    if _has_generator(device):
         torch.get_device_module(device).manual_seed(seed)
+
+
+def _has_generator(device: torch.device) -> bool:
+    return device.type in ("cuda", "mps") and torch.get_device_module(device).device_count() > 0

@@ -66,7 +66,9 @@ def special_columns(x, y):
 
 @case
 def sparse_rows(x, y):
-    return [resampled(f, x.relu().to_sparse(), y).x.to_dense() for f in (fn.smote, fn.tomek_links)]
+    rows = x.cpu().relu().to_sparse().to(x.device)
+    results = [resampled(f, rows, y).x for f in (fn.smote, fn.tomek_links)]
+    return [result.cpu().to_dense().to(result.device) for result in results]
 
 
 @case

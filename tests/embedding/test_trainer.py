@@ -85,8 +85,13 @@ def test_compiled_modules_train_alike_without_recompiling(whole):
         graphs.append(graph)
         return graph
 
+    class Direct(Module):
+        # torch 2.8 recompiles at any graph break that falls within a call of a bound method.
+        def training_step(self, batch):
+            return F.cross_entropy(self(batch[0]), batch[1])
+
     torch.compiler.reset()
-    module = Module()
+    module = Direct()
     if whole:
         compiled = torch.compile(module, backend=backend)
     else:

@@ -131,6 +131,7 @@ class EmbeddingOversampling(Callback):
     def _attach(self, name: str) -> None:
         module = self._trainer.lightning_module
         self._name, self._head = name, named_head(module, name)
+        self._head_patch = MethodPatch(self._head, "forward", self._tapped)
         twins = (c for c in self._trainer.callbacks if isinstance(c, EmbeddingOversampling))
         others = [c._head for c in twins if c is not self and c._name]
         check_head(module, name, self._head, others)
@@ -161,6 +162,10 @@ class EmbeddingOversampling(Callback):
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._log(trainer)
 
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        for name in ("_trainer", "_head_patch"):  # so that the callback can be pickled
+            vars(self).pop(name, None)
+
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._release()
 
@@ -187,7 +192,8 @@ class EmbeddingOversampling(Callback):
             self._attach(search.head())
             return output
         tap = self._tap = HeadTap(self._name, self._head, self._labels, self._offset_for)
-        output = tap.run(training_step, *args, **kwargs)
+        with self._head_patch:
+            output = training_step(*args, **kwargs)
         loss = output.get("loss") if isinstance(output, Mapping) else output
         state = self._state
         if not isinstance(loss, Tensor) or not self._labels.numel():
@@ -207,6 +213,11 @@ class EmbeddingOversampling(Callback):
             loss = loss.add(extra, alpha=self.weight)
         tap.watch(loss, labels)
         return {**output, "loss": loss} if isinstance(output, Mapping) else loss
+
+    @torch.compiler.disable
+    def _tapped(self, *args: Any, **kwargs: Any) -> Any:
+        assert self._tap is not None
+        return self._tap.forward(*args, **kwargs)
 
     def _offset_for(self, rows: Tensor, classes: int) -> Tensor:
         """The first call of the head shows the sizes that the state needs."""

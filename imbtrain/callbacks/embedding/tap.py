@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Size, Tensor, nn
 
-from imbtrain.patching import MethodPatch
-
 
 class Observed(NamedTuple):
     """One step's real rows: ``(N, D)``, ``(N,)``, and the logits with the loss's gradient."""
@@ -40,10 +38,6 @@ class HeadTap:
         self.name, self.head, self.labels, self.offset_for = name, head, labels, offset_for
         self.rows: Tensor | None = None
         self._grads: dict[str, Tensor] = {}
-
-    def run(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with MethodPatch(self.head, "forward", self._forward):
-            return step(*args, **kwargs)
 
     def score(self, rows: Tensor) -> Tensor:
         """The head's logits for synthetic ``rows``, which leave its running statistics alone."""
@@ -77,8 +71,7 @@ class HeadTap:
         grads = _reshaped(self._grads["logits"], self._logits.shape) / self._grads["unit"]
         return Observed(self.rows.detach(), self._classes, self._logits, grads)
 
-    @torch.compiler.disable
-    def _forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         logits = forward(*args, **kwargs)
         if not torch.is_grad_enabled() or not self.labels.numel():
             return logits
