@@ -137,7 +137,10 @@ def check_finite(values: Tensor, name: str) -> None:
 def check_class_order(values: object, name: str) -> None:
     """Refuse a Series by class in another order, as pandas' ``value_counts`` gives by size."""
     index = getattr(values, "index", None)
-    if getattr(values, "ndim", 0) == 1 and not getattr(index, "is_monotonic_increasing", True):
+    if getattr(values, "ndim", 0) != 1 or not hasattr(index, "is_monotonic_increasing"):
+        return
+    # By value, since categories sort in the order in which they were declared.
+    if not index.astype(object).is_monotonic_increasing:  # type: ignore[union-attr]
         raise ValueError(
             f"{name} lists the classes in the order {np.asarray(index)[:10].tolist()}, which need "
             f"not be that of their indices. Count the class indices, or pass {name}.sort_index() "
@@ -153,13 +156,15 @@ def refuse_probabilities(logits: Tensor, remedy: str, *, columns_apart: bool = F
         remedy: The end of the error.
         columns_apart: Whether each column scores a class or label of its own, with no softmax.
     """
+    if len(logits) < 3:
+        return
     values = logits.detach()[:: len(logits) // 1000 + 1].float()
     fits = ((values >= 0) & (values <= 1)).all(1)
     if not columns_apart:
         fits &= (values.sum(1) - 1).abs() < 0.01
     # A few logits may lie between 0 and 1 by chance.
-    is_telling = len(values) >= (20 if columns_apart else 3) and (values != values[0]).any()
-    if is_telling and fits.float().mean() >= 0.95:
+    is_telling = len(values) >= 20 or not columns_apart
+    if is_telling and fits.sum() >= 0.95 * len(fits) and (values != values[0]).any():
         found = "lie between 0 and 1" if columns_apart else "sum to 1 in each row"
         raise ValueError(f"The logits {found}, as probabilities do. {remedy}")
 

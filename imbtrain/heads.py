@@ -1,13 +1,13 @@
 """Find the submodule that turns a model's embeddings into its logits."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import is_dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
@@ -34,15 +34,30 @@ def named_head(model: nn.Module, name: str) -> nn.Module:
         ) from None
 
 
+def check_gives_logits(name: str, head: nn.Module) -> None:
+    """Refuse a head whose last layer makes probabilities."""
+    while isinstance(head, nn.Sequential) and len(head):
+        head = head[-1]
+    if isinstance(head, nn.Softmax | nn.Sigmoid | nn.LogSigmoid):
+        raise ValueError(
+            f"The head {name!r} ends in {type(head).__name__}, so it gives no logits. "
+            "Pass head= with the layer before that."
+        )
+
+
 def linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    """The tensors in any nest of sequences, mappings and dataclasses."""
-    found: list[Tensor] = []
-    apply_to_collection(value, Tensor, lambda t: found.append(t) or t, allow_frozen=True)  # type: ignore[func-returns-value]
-    return found
+    """The tensors in any nest of lists, tuples, mappings and dataclasses."""
+    if isinstance(value, Tensor):
+        return [value]
+    if is_dataclass(value) and not isinstance(value, Mapping | type):
+        value = vars(value)
+    items = value.values() if isinstance(value, Mapping) else value
+    is_nest = isinstance(value, Mapping | list | tuple)
+    return [tensor for item in items for tensor in tensors_in(item)] if is_nest else []
 
 
 class HeadSearch(TorchFunctionMode):

@@ -32,17 +32,18 @@ def accelerate_is_running() -> bool:
     return state is not None and bool(state.AcceleratorState._shared_state)
 
 
-def accelerate_reader() -> Literal["shard", "dispatcher"] | None:
-    """How the loader that Accelerate prepared, if that is the caller, shares out what it reads.
+def outer_sharder() -> Literal["shard", "dispatcher"] | None:
+    """How the caller shares out what it reads, if it is Accelerate's or Lightning's wrapper.
 
     A shard reads everything on each rank and keeps its part. A dispatcher reads on rank 0 alone.
     """
-    for module, frame in _callers() if "accelerate" in sys.modules else ():
-        if (
-            module == "accelerate.data_loader"
-            and (reader := frame.f_locals.get("self")) is not None
-        ):
-            return "dispatcher" if "Dispatcher" in type(reader).__name__ else "shard"
+    for module, frame in _callers():
+        if module == "accelerate.data_loader" or module.endswith("fabric.utilities.distributed"):
+            reader = type(frame.f_locals.get("self")).__name__
+            if "Dispatcher" in reader:
+                return "dispatcher"
+            if "Shard" in reader or "SamplerWrapper" in reader:
+                return "shard"
     return None
 
 

@@ -45,8 +45,8 @@ class Calibrate(Callback):
         weights: Likewise, where it says how many real-life rows each row stands for.
         segments: For two classes, more than 1 lets the :class:`Calibrator` bend.
         dataloader_idx: Which validation loader to use, if there are several.
-        class_axis: Of logits with more than two axes. By default the last for an ``nn.Linear``
-            and for sequences, and the second for a convolution and for images.
+        class_axis: Of logits with more than two axes. By default the last after an
+            ``nn.Linear``, and the second after a convolution.
 
     Attributes:
         held_out: The validation rows that the calibrator was last fitted on in this process.

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from os import PathLike, fspath
+from pickle import UnpicklingError
 from typing import Any
 
 import fsspec
@@ -44,4 +45,11 @@ def read_checkpoint(path: str | PathLike[str]) -> dict[str, Any]:
         file.seek(0)
         stand_ins = [(_SkippedDict if n.lower().endswith("dict") else _Skipped, n) for n in foreign]
         with safe_globals([*stand_ins, (_SKIPPED, __name__)]):  # type: ignore[list-item]
-            return torch.load(name if is_local else file, "cpu", weights_only=True, mmap=is_local)
+            try:
+                source = name if is_local else file
+                return torch.load(source, "cpu", weights_only=True, mmap=is_local)
+            except UnpicklingError as error:
+                raise ValueError(
+                    f"{path} holds containers that only unpickling could read, among {foreign}. "
+                    "Leave them out with save_hyperparameters(ignore=...), or make them plain."
+                ) from error

@@ -111,8 +111,8 @@ def _class_axes(head: nn.Module, ndim: int) -> list[int]:
     """Where a head's classes may lie. The first axis that fits the labels holds them."""
     if isinstance(head, nn.Linear):
         return [-1]
-    weighted = [part for part in head.modules() if isinstance(part, nn.Linear | nn.Conv1d)]
-    is_map = ndim > 3 or (weighted and isinstance(weighted[-1], nn.Conv1d))
+    weighted = [m for m in head.modules() if isinstance(m, nn.Linear | nn.modules.conv._ConvNd)]
+    is_map = not isinstance(weighted[-1], nn.Linear) if weighted else ndim > 3
     return [1, -1] if is_map else [-1, 1]
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from imbtrain.callbacks.extra_passes import through_strategy, transferred
 from imbtrain.callbacks.held_out import HeldOutPass
 from imbtrain.checks import as_logits
-from imbtrain.heads import HeadSearch, named_head
+from imbtrain.heads import HeadSearch, check_gives_logits, named_head
 from imbtrain.patching import MethodPatch
 from imbtrain.samplers.inference import evaluating
 
@@ -139,6 +139,7 @@ class LogitTap:
 
     def _attach(self, name: str) -> str:
         self.name, self.head = name, named_head(self.module, name)
+        check_gives_logits(name, self.head)
         self._head = _Recorder(self.head)
         return name
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from imbtrain.checks import (
     TensorLike,
@@ -23,6 +24,12 @@ from imbtrain.devices import cpu_fallback, moved, moved_like
 from imbtrain.functional.calibration import fit_calibration
 from imbtrain.functional.monotone import BentLine, bend, fit_bent_line
 from imbtrain.functional.weights import as_amounts, as_shares, as_weights, widened
+
+Inputs: TypeAlias = Literal["logits", "probabilities"] | None
+_DECLARE = (
+    'For probabilities, build the Calibrator with inputs="probabilities". If they are logits all '
+    'the same, pass inputs="logits".'
+)
 
 
 class Calibrator(FullPrecision):
@@ -65,7 +72,7 @@ class Calibrator(FullPrecision):
         *,
         segments: int = 1,
         multilabel: bool = False,
-        inputs: Literal["logits", "probabilities"] | None = None,
+        inputs: Inputs = None,
     ) -> None:
         super().__init__()
         check_choice(inputs, "inputs", ("logits", "probabilities", None))
@@ -90,7 +97,12 @@ class Calibrator(FullPrecision):
 
     @classmethod
     def from_priors(
-        cls, trained: TensorLike, prior: TensorLike, *, multilabel: bool = False
+        cls,
+        trained: TensorLike,
+        prior: TensorLike,
+        *,
+        multilabel: bool = False,
+        inputs: Inputs = None,
     ) -> Calibrator:
         """A calibrator that needs no validation data, only the two class mixes.
 
@@ -101,11 +113,12 @@ class Calibrator(FullPrecision):
             trained: The class shares or counts of the training batches.
             prior: The real-life class shares or counts.
             multilabel: Both are the positive rate of each label instead.
+            inputs: What it will be called on, as for the class.
         """
         seen = _as_rates(trained, "trained") if multilabel else as_shares(trained, "trained")
         if not seen.all():
             raise ValueError(f"trained={seen.tolist()} has an empty class. Count it as one row.")
-        calibrator = cls(len(seen), multilabel=multilabel)
+        calibrator = cls(len(seen), multilabel=multilabel, inputs=inputs)
         calibrator._store(prior=seen)
         return calibrator.set_prior(prior)
 
@@ -134,8 +147,7 @@ class Calibrator(FullPrecision):
         if self.inputs is None:
             refuse_probabilities(
                 given.reshape(len(given), -1) if len(given) else scores,
-                'For probabilities, build Calibrator(..., inputs="probabilities"). If they are '
-                'logits all the same, pass inputs="logits".',
+                _DECLARE,
                 columns_apart=self.multilabel or given.numel() == len(given),
             )
         row_weights = as_weights(weights, scores)
@@ -177,6 +189,9 @@ class Calibrator(FullPrecision):
     def forward(self, logits: TensorLike) -> Tensor:
         """Probabilities ``(N, C)``, in float32 or wider."""
         scores = self._as_logits(logits)
+        # Only the plainest case, and only where looking stalls nothing.
+        if self.inputs is None and scores.is_cpu and not (self.multilabel or is_compiling()):
+            refuse_probabilities(scores, _DECLARE)
         if self.segments > 1:
             odds = scores if self.multilabel else scores.diff()
             odds = bend(odds, moved_like(self.knots, odds), moved_like(self.slopes, odds))

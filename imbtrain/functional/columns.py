@@ -112,18 +112,27 @@ def _one_hot_groups(x: Tensor, columns: list[int], given: list[list[int]]) -> li
     Such a run has neighbouring 0/1 columns, of which at most one is set in nearly every row.
     """
     given = [[int(column) % x.shape[1] for column in group] for group in given]
-    grouped, taken = set(chain.from_iterable(given)), None
-    runs: list[list[int]] = []
-    for column in (column for column in columns if column not in grouped):
-        is_set = x[:, column] != 0
-        is_flag = bool((x[:, column] == is_set).all())
-        if is_flag and taken is not None and 100 * (taken & is_set).sum() <= is_set.sum():
-            runs[-1].append(column)
-            taken = taken | is_set
-        else:
-            runs.append([column])
-            taken = is_set if is_flag else None
+    grouped, runs = set(chain.from_iterable(given)), []
+    left = [column for column in columns if column not in grouped]
+    while left:
+        length, is_complete = _exclusive_run(x, left)
+        if not is_complete:  # a flag may happen to exclude the first level of the next category
+            starts = (i for i in range(1, min(length, 4)) if _exclusive_run(x, left[i:])[1])
+            length = next(starts, length)
+        runs.append(left[:length])
+        left = left[length:]
     return given + runs
+
+
+def _exclusive_run(x: Tensor, columns: list[int]) -> tuple[int, bool]:
+    """How many of the first ``columns`` are one-hot together, and whether they cover all rows."""
+    taken, length = torch.zeros_like(x[:, 0], dtype=torch.bool), 0
+    for column in columns:
+        is_set = x[:, column] != 0
+        if (x[:, column] != is_set).any() or 100 * (taken & is_set).sum() > is_set.sum():
+            break
+        taken, length = taken | is_set, length + 1
+    return max(length, 1), bool(100 * taken.sum() >= 99 * len(taken))
 
 
 def _codes(x: Tensor, group: list[int]) -> Tensor:

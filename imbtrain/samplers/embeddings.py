@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils import data
 
 from imbtrain.batches import LabelSource, batch_labels
+from imbtrain.devices import moved
 from imbtrain.heads import HeadSearch, named_head, tensors_in
 from imbtrain.samplers.inference import Forward, as_embeddings, evaluating, head_input, run_model
 from imbtrain.samplers.wiring import sampler_of
@@ -50,31 +51,38 @@ def embed(
     """
     _check_order(loader)
     device = next(chain(model.parameters(), model.buffers(), [torch.empty(0)])).device
-    inputs, outputs, targets, is_sure = [], [], [], True
+    inputs, outputs, targets, width = [], [], [], None
     with evaluating(model):
         for batch in loader:
             targets.append(batch_labels(batch, labels).to("cpu", copy=True))
             batch, rows = _to_device(batch, device), len(targets[-1])
             if head is None:
-                head, is_sure = _likely_head(model, batch, forward)
+                head, width = _likely_head(model, batch, forward)
             if head is False:
                 output = run_model(model, batch, forward)
             else:
                 features, output = head_input(model, named_head(model, head), batch, forward, rows)
                 inputs.append(features)
-            if head is False or not is_sure:
+            if head is False or width:
                 outputs.append(_pooled(output, rows))
     if not targets:
         raise ValueError("loader gave no batch. Pass one with at least one row.")
     y = torch.cat(targets)
-    if inputs and outputs and not _scores_classes(outputs[0], y):
+    if head is not False and (width is None or _scores_classes(width, y)):
+        return data.TensorDataset(torch.cat(inputs), y)
+    if any(output is None for output in outputs):
+        raise ValueError(
+            "The model has no classifier, and its output holds no one embedding for each row. "
+            "Pass forward= with a function from the model and a batch to the embeddings, such as "
+            "the mean of last_hidden_state over the tokens."
+        )
+    if head is not False:
         warnings.warn(
             f"The last layer, {head!r}, does not have one output for each class, so the model's "
             f"output is the embedding. Pass head=False to say so, or head={head!r} for its input.",
             stacklevel=2,
         )
-        inputs = []
-    return data.TensorDataset(torch.cat(inputs or outputs), y)
+    return data.TensorDataset(torch.cat(outputs), y)  # type: ignore[arg-type]
 
 
 def _check_order(loader: Any) -> None:
@@ -104,40 +112,28 @@ def _is_fixed_order(sampler: Iterable[Any]) -> bool:
 
 def _likely_head(
     model: nn.Module, batch: Any, forward: Forward | None
-) -> tuple[str | Literal[False], bool]:
-    """The layer whose output the model returns, and whether that is surely a classifier."""
+) -> tuple[str | Literal[False], int | None]:
+    """The layer that the model's output stems from and, if it may be no classifier, its width."""
     search = HeadSearch(model)
     output = search.run(run_model, model, batch, forward)
-    if not isinstance(output, Tensor) and _pooled_field(output) is not None:
-        return (search.head(), True) if hasattr(output, "logits") else (False, True)
     # A loss, or nothing at all, is no embedding.
     if hasattr(output, "logits") or not any(part.ndim for part in tensors_in(output)):
-        return search.head(), True
-    names = [
+        return search.head(), None
+    names = {
         name
         for part in tensors_in(output)
-        for name, calls in search.last_layers.items()
-        if search.sources(part) == {name} and _reads_as_scores(part, calls[-1])
-    ]
-    if not names:
-        return False, True
-    name = names[0] if len(set(names)) == 1 else search.head()
-    return name, not isinstance(output, Tensor) or not _HEAD_NAMES.isdisjoint(name.split(".")[-2:])
+        for name, (*_, last) in search.last_layers.items()
+        if search.sources(part) == {name} and part.numel() in (last.numel(), last[..., 0].numel())
+    }
+    if not names or _pooled_field(output) is not None:
+        return False, None
+    name = names.pop() if len(names) == 1 else search.head()
+    is_named_so = not _HEAD_NAMES.isdisjoint(name.split(".")[-2:])
+    return name, None if is_named_so else search.layers[name].out_features
 
 
-def _reads_as_scores(output: Tensor, logits: Tensor) -> bool:
-    """Whether ``output`` is those logits, at any temperature, or their probabilities."""
-    if output.numel() != logits.numel():
-        return False
-    output, logits = output.float().reshape(logits.shape), logits.float()
-    scale = (output * logits).sum() / logits.square().sum()
-    forms = logits, scale * logits, logits.softmax(-1), logits.log_softmax(-1), logits.sigmoid()
-    return any(torch.allclose(output, form, rtol=0.02, atol=0.002) for form in forms)
-
-
-def _scores_classes(outputs: Tensor, labels: Tensor) -> bool:
-    width = outputs.shape[-1] if outputs.ndim > 1 else 1
-    return outputs.shape == labels.shape or width in (1, max(int(labels.max()) + 1, 2))
+def _scores_classes(width: int, labels: Tensor) -> bool:
+    return width in (1, max(int(labels.max()) + 1, 2)) or labels.shape[1:] == (width,)
 
 
 def _pooled_field(output: Any) -> Tensor | None:
@@ -145,18 +141,17 @@ def _pooled_field(output: Any) -> Tensor | None:
     return next((fields[key] for key in _POOLED if fields.get(key) is not None), None)
 
 
-def _pooled(output: Any, rows: int) -> Tensor:
-    pooled = output if isinstance(output, Tensor) else _pooled_field(output)
-    if pooled is None or pooled.shape[:1] != (rows,):
-        raise ValueError(
-            f"The model has no classifier, and its output, a {type(output).__name__}, holds no "
-            "one embedding for each row. Pass forward= with a function from the model and a batch "
-            "to the embeddings, such as the mean of last_hidden_state over the tokens."
-        )
-    return as_embeddings(pooled)
+def _pooled(output: Any, rows: int) -> Tensor | None:
+    """The output's one embedding for each row, if it has that."""
+    pooled, parts = _pooled_field(output), tensors_in(output)
+    if pooled is None and len(parts) == 1 and (parts[0] is output or parts[0].ndim == 2):
+        pooled = parts[0]
+    return as_embeddings(pooled) if pooled is not None and pooled.shape[:1] == (rows,) else None
 
 
 def _to_device(batch: Any, device: torch.device) -> Any:
+    if isinstance(batch, Tensor):
+        return moved(batch, device)
     if hasattr(batch, "to"):
         return batch.to(device)
     if isinstance(batch, Mapping):

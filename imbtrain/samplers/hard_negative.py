@@ -18,6 +18,7 @@ from imbtrain.samplers.draws import bounds, by_weight
 from imbtrain.samplers.indices import records
 from imbtrain.samplers.strata import Strata
 from imbtrain.samplers.weighted import as_weights
+from imbtrain.samplers.wiring import layers
 from imbtrain.seeding import derive_seed
 
 
@@ -76,7 +77,8 @@ class HardNegativeSampler(AdaptiveSampler):
 
     def check_wiring(self, dataset: Any) -> None:
         super().check_wiring(dataset)
-        if self._wrapped and dataset is not None and not passes_weights_on(dataset):
+        is_weighted = self._wrapped or any(isinstance(part, Weighted) for part in layers(dataset))
+        if is_weighted and dataset is not None and not passes_weights_on(dataset):
             raise ValueError(
                 f"The sampler's weights do not reach wrap() through this {type(dataset).__name__}, "
                 "so every row would weigh 1. Wrap last: sampler.wrap(Subset(dataset, indices))."

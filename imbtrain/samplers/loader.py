@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
+import torch
 from torch.utils import data
 
 from imbtrain import launchers
@@ -49,7 +50,7 @@ class DataLoader(data.DataLoader[Any]):
     ) -> None:
         if shuffle and sampler is None and not isinstance(dataset, data.IterableDataset):
             generator = kwargs.get("generator")
-            seed = None if generator is None else generator.initial_seed()
+            seed = None if generator is None else _seed_from(generator)
             shuffle, sampler = None, ShuffleSampler(len(dataset), seed)
         super().__init__(dataset, batch_size, shuffle, sampler, *args, **kwargs)
         found = sampler_of(self)
@@ -180,3 +181,11 @@ class DataLoader(data.DataLoader[Any]):
 def _saved_seed(state: Mapping[str, Any]) -> int | None:
     """None in format 1, for a stream."""
     return state["sampler"]["seed"] if state["sampler"] else state.get("stream_seed")
+
+
+def _seed_from(generator: torch.Generator) -> int:
+    """The seed of an unused generator, and otherwise a draw. Either way the generator moves on."""
+    unused = torch.Generator(generator.device).manual_seed(generator.initial_seed())
+    is_unused = generator.get_state().equal(unused.get_state())
+    drawn = int(torch.randint(2**62, (), generator=generator, device=generator.device))
+    return generator.initial_seed() if is_unused else drawn

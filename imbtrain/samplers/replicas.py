@@ -49,7 +49,7 @@ class Replica:
         """Among how many processes this shares out each epoch."""
         if self._num_replicas:
             return self._num_replicas
-        if not in_process_group() or launchers.accelerate_reader():
+        if not in_process_group() or launchers.outer_sharder():
             return 1
         # Until a pass shows otherwise, a loader beside an Accelerator is yet to be prepared.
         awaits_accelerate = launchers.accelerate_is_running() and not self._is_unprepared
@@ -74,12 +74,12 @@ class Replica:
 
         Every rank must call this.
         """
-        reader = launchers.accelerate_reader()
+        reader = launchers.outer_sharder()
         self._is_unprepared = reader is None
         if reader and (self._num_replicas or 1) > 1 and in_process_group():
             raise ValueError(
-                f"Accelerate shares out each draw, and num_replicas={self._num_replicas} would do "
-                "so again, losing rows. Leave out num_replicas and rank."
+                f"The launcher shares out each draw, and num_replicas={self._num_replicas} would "
+                "do so again, losing rows. Leave out num_replicas and rank."
             )
         is_alone = self._num_replicas == 1 if reader is None else reader == "dispatcher"
         if not (self._seed_agreed or is_alone) and in_process_group():

@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from imbtrain.batches import LabelSource
 from imbtrain.checks import check_count
-from imbtrain.launchers import accelerate_reader
+from imbtrain.launchers import outer_sharder
 from imbtrain.quotas import checked_ratio, undersampled_counts
 from imbtrain.samplers.draws import Groups, bounds, shuffle_runs, spread
 from imbtrain.samplers.replicas import Replica, in_process_group
@@ -82,7 +82,7 @@ class BalancedStream(Replica, IterableDataset[Any]):
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass draw ``epoch``."""
         self.epoch, self._epoch_given = check_count(epoch, "epoch", 0), True
-        if accelerate_reader() and get_worker_info() is None:  # before it starts any workers
+        if outer_sharder() and get_worker_info() is None:  # before it starts any workers
             self.join_ranks()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -109,7 +109,7 @@ class BalancedStream(Replica, IterableDataset[Any]):
         worker = get_worker_info()
         if worker is None:
             self.join_ranks()
-        elif not accelerate_reader():
+        elif not outer_sharder():
             self._is_unprepared = True
         workers, number = (worker.num_workers, worker.id) if worker else (1, 0)
         readers, reader = workers * self.num_replicas, number * self.num_replicas + self.rank
@@ -168,6 +168,7 @@ def _undersampled(
     """
     seen = given = np.zeros(0, np.int64)
     waiting: list[Window] = []
+    held_back: list[Window] = []
     tickets, mix = np.zeros(0), MixCheck(capacity)
     for window in windows:
         read = np.bincount(window.labels, minlength=len(seen))
@@ -191,8 +192,12 @@ def _undersampled(
         sent = np.minimum(due, groups.sizes)
         given += sent
         mix.note(read, seen, sent, given, (due - sent).sum())
-        if len(out := np.concatenate(going)):
-            yield pool[out]
+        yield from held_back
+        out = np.concatenate(going)
+        held_back = [pool[out]] if len(out) else []
+        if not mix.is_unsettled:
+            yield from held_back
+            held_back = []
     if not seen.any():
         raise ValueError(
             "The stream gave no rows. A generator can be read only once: pass an object whose "
@@ -200,6 +205,7 @@ def _undersampled(
         )
     undersampled_counts(torch.from_numpy(seen))  # refuses a single class
     mix.finish()
+    yield from held_back
 
 
 def _dealt(windows: Iterable[Window], reader: int, readers: int, ranks: int) -> Iterator[Window]:

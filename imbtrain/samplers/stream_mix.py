@@ -11,11 +11,16 @@ class MixCheck:
     """Stops a stream that is plainly not shuffled, once too many of its rows are out of place.
 
     A shuffled stream is never stopped, and one with bursts only if they spoil much of the pass.
+
+    Attributes:
+        is_unsettled: Whether the latest window was unlike the earlier ones, so that only the next
+            can tell if it began a run.
     """
 
     def __init__(self, buffer_size: int) -> None:
         self.buffer_size = buffer_size
-        self.is_clumped, self.lopsided, self.owed, self.wanted = False, 0, 0, 0
+        self.is_clumped = self.is_unsettled = False
+        self.lopsided = self.owed = self.wanted = 0
 
     def note(
         self, read: np.ndarray, seen: np.ndarray, sent: np.ndarray, given: np.ndarray, owed: int
@@ -27,11 +32,16 @@ class MixCheck:
             sent: The rows of each class that it passed on, and ``given`` all so far.
             owed: The rows that are due but were dropped, or have not come.
         """
-        self.is_clumped |= bool(_is_surprising(read, seen).any())
+        self.is_unsettled = bool(_is_surprising(read, seen).any())
+        self.is_clumped |= self.is_unsettled
         if sent.any() and _is_surprising(sent, given).any():
             self.lopsided += sent.sum()
         self.owed, self.wanted = owed, given.sum() + owed
-        if self.owed + self.lopsided > max(4 * self.buffer_size, self.wanted / 2):
+        # A burst may yet be made up for, but not one class taking over from another.
+        leader, before = read.argmax(), seen - read
+        if read[leader] > 0.9 * read.sum() and 2 * before[leader] < before.sum():
+            self.finish()
+        elif self.owed + self.lopsided > max(4 * self.buffer_size, self.wanted / 2):
             self._stop_if_clumped()
 
     def finish(self) -> None:

@@ -12,7 +12,15 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
 from sklearn.metrics import average_precision_score, log_loss
 from torch import nn
-from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, WeightedRandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 
 import imbtrain as it
 from tests.support import PlainModule, blobs, quiet_trainer
@@ -381,7 +389,7 @@ class OwnBatches(OwnSampler):
 def test_any_sampler_that_changes_the_validation_mix_is_refused(repeats):
     batched = DataLoader(TensorDataset(*VAL), batch_sampler=OwnBatches(repeats))
     for val in (loader(VAL, sampler=OwnSampler(repeats)), batched):
-        with pytest.raises(ValueError, match=r"Own.*class 1 [45]\d% of the rows.* has 7%"):
+        with pytest.raises(ValueError, match=r"Own.*class 1 [45]\d% of its rows"):
             fit(PlainModule(), it.Calibrate("head"), val=val)
     fit(
         PlainModule(),
@@ -390,12 +398,40 @@ def test_any_sampler_that_changes_the_validation_mix_is_refused(repeats):
     )
 
 
+def test_a_batch_sampler_or_a_subset_that_changes_a_rare_mix_is_refused():
+    class Balanced(BatchSampler):
+        def __iter__(self):
+            return iter(OwnBatches(repeats=True))
+
+    x, y = blobs([100_000, 190])
+    kept = ((y == 1) | (torch.rand(len(y)) < 0.1)).nonzero()[:, 0]
+    batches = Balanced(SequentialSampler(VAL[1]), 64, False)
+    for val in (
+        DataLoader(TensorDataset(*VAL), batch_sampler=batches),
+        loader((x, y), sampler=SubsetRandomSampler(kept)),
+    ):
+        with pytest.raises(ValueError, match="not real life's"):
+            fit(PlainModule(), it.Calibrate("head"), val=val)
+
+
 @pytest.mark.parametrize(
-    "options", [{"shuffle": True}, {"sampler": SubsetRandomSampler(range(200))}]
+    "val",
+    [
+        loader(VAL, shuffle=True),
+        loader(VAL, sampler=SubsetRandomSampler(range(200))),
+        loader(VAL, sampler=RandomSampler(VAL[1], replacement=True, num_samples=5000)),
+        DataLoader(TensorDataset(*VAL), batch_sampler=np.array_split(np.arange(300), 4)),
+        DataLoader(TensorDataset(*VAL), batch_sampler=torch.arange(430).split(100)),
+        DataLoader(TensorDataset(*VAL), None, sampler=BatchSampler(range(300), 64, False)),
+        *(
+            DataLoader(dict(zip(keys, TensorDataset(*VAL), strict=True)), 64, sampler=keys)
+            for keys in ([f"id{i}" for i in range(430)], list(range(1000, 1430)))
+        ),
+    ],
 )
-def test_a_sampler_that_keeps_the_mix_will_do(options):
+def test_a_sampler_that_keeps_the_mix_will_do(val):
     calibrate = it.Calibrate("head")
-    fit(PlainModule(), calibrate, val=loader(VAL, **options))
+    fit(PlainModule(), calibrate, val=val)
     assert calibrate.calibrator.prior[1].item() == near(0.07, abs=0.03)
 
 
@@ -409,6 +445,7 @@ def test_a_sampler_that_keeps_the_mix_will_do(options):
         (nn.Identity, (50, 4, 5), -1, {}),
         (partial(nn.Conv1d, 3, 3, 1), (50, 3), 1, {}),
         (partial(nn.Linear, 3, 3), (50, 3, 3), -1, {}),
+        (lambda: nn.Sequential(nn.Identity(), nn.Linear(3, 3)), (50, 3, 3), -1, {}),
     ],
 )
 def test_the_class_axis_follows_the_head_and_not_the_sizes(head, shape, axis, options):
@@ -421,17 +458,29 @@ def test_the_class_axis_follows_the_head_and_not_the_sizes(head, shape, axis, op
 
     y, model = torch.randint(3, shape), Perfect(lr=0)
     x, model.head = 5.0 * nn.functional.one_hot(y).movedim(-1, axis), head()
-    if hasattr(model.head, "weight"):
-        model.head.weight.data = torch.eye(3).view_as(model.head.weight)
+    for weight in list(model.head.parameters())[:1]:
+        weight.data = torch.eye(3).view_as(weight)
     trainer = fit(model, it.Calibrate("head", **options), train=(x, y), val=(x, y))
     assert trainer.callback_metrics["val/ap"] == 1
 
 
 def test_a_head_that_gives_probabilities_is_refused():
-    model = PlainModule()
-    model.head = nn.Sequential(model.head, nn.Softmax(1))
-    with pytest.raises(ValueError, match="before the softmax"):
-        fit(model, it.Calibrate("head"))
+    class Squashing(nn.Linear):
+        def forward(self, rows):
+            return super().forward(rows).softmax(1)
+
+    for head in (Squashing(16, 2), nn.Sequential(nn.Linear(16, 1), nn.Sigmoid())):
+        model = PlainModule()
+        model.head = head
+        with pytest.raises(ValueError, match=r"Pass head= with the \w+ before"):
+            fit(model, it.Calibrate("head"))
+
+
+def test_weights_that_change_after_lightning_has_left_the_gpu(device):
+    model, calibrate = PlainModule(), it.Calibrate()
+    averaging = StochasticWeightAveraging(0.05, swa_epoch_start=1, device=None)
+    fit(model, calibrate, averaging, max_epochs=3, accelerator=device.type, devices=1)
+    assert_belongs_to(calibrate, model)
 
 
 class Exploding:

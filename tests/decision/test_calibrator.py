@@ -226,6 +226,14 @@ def test_probabilities_are_refused_unless_declared(forest_scores, column):
         assert calibrated[band].mean() == pytest.approx(truth[band].mean(), rel=0.2, abs=0.002)
 
 
+def test_probabilities_move_to_another_prior_with_no_fit():
+    probs = torch.tensor([[0.99, 0.01], [0.5, 0.5], [0, 1]])
+    with pytest.raises(ValueError, match='inputs="probabilities"'):
+        it.Calibrator.from_priors(0.5, 0.1)(probs)
+    moved = it.Calibrator.from_priors(0.5, 0.1, inputs="probabilities")(probs)
+    assert moved[:, 1].tolist() == pytest.approx([0.001 / 0.892, 0.1, 1], rel=1e-3)
+
+
 def test_a_calibrator_of_probabilities_is_saved_exported_and_refuses_logits():
     torch.manual_seed(0)
     truth = torch.rand(5000, 3) ** 4

@@ -198,10 +198,10 @@ def test_set_ups_that_are_refused_before_the_first_batch():
 
     manual, squashed = Module(), Module()
     manual.automatic_optimization = False
-    squashed.head = nn.Sequential(squashed.head, nn.LogSoftmax(1))
+    squashed.head = nn.Sequential(squashed.head, nn.Softmax(1))
     for module, reason in [
         (manual, "manual optimisation"),
-        (squashed, "ends in LogSoftmax"),
+        (squashed, "ends in Softmax"),
         (Iterating(), "hides them"),
     ]:
         with pytest.raises(ValueError, match=reason):

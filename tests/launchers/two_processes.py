@@ -36,7 +36,19 @@ def stream():
     return it.BalancedStream(ITEMS, 0.25, buffer_size=1000)
 
 
+class OwnSampler:
+    def __init__(self):
+        self.base = sampler()
+
+    def __len__(self):
+        return len(self.base)
+
+    def __iter__(self):
+        return iter(self.base)
+
+
 LOADERS = {
+    "within a user's sampler": lambda: data.DataLoader(NUMBERED, BATCH, sampler=OwnSampler()),
     "sampler": lambda: data.DataLoader(NUMBERED, BATCH, sampler=sampler()),
     "our loader": lambda: it.DataLoader(NUMBERED, BATCH, sampler=sampler()),
     "batch sampler": lambda: data.DataLoader(NUMBERED, batch_sampler=batches()),

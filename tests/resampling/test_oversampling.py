@@ -241,3 +241,11 @@ def test_one_hot_columns_give_the_rows_that_their_codes_give(method, order, cate
         for rows, columns in ((x, [1, 2]), (one_hot(x), categorical))
     )
     assert by_levels.equal(one_hot(by_codes))
+
+
+def test_a_flag_that_excludes_the_next_categorys_first_level_stays_apart():
+    x, y = blobs([400, 60], features=1)
+    level = torch.arange(460) % 3
+    x = torch.cat([x, ((level > 0) & (x[:, 0] > x.mean()))[:, None], torch.eye(3)[level]], 1)
+    x[:, 0] *= 0  # so that neighbours are of all levels
+    assert smote(x, y, k=30, categorical=[1, 2, 3, 4]).x[:, 2:].sum(1).eq(1).all()

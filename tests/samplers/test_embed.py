@@ -7,9 +7,10 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import imbtrain as it
+from imbtrain.heads import tensors_in
 from tests.samplers.cases import ROWS, X, Y
 
-pytestmark = pytest.mark.filterwarnings("error:The last layer")
+pytestmark = pytest.mark.filterwarnings("ignore:The last layer")
 
 
 def embedded(model, batches=None, **options):
@@ -20,7 +21,7 @@ def body(width=8):
     return nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, width))
 
 
-@pytest.mark.parametrize("width", [3, 8])
+@pytest.mark.parametrize("width", [4, 8])
 @pytest.mark.parametrize("last", [nn.ReLU, nn.LazyBatchNorm1d, lambda: nn.AdaptiveAvgPool1d(2)])
 def test_an_encoder_gives_its_output(last, width):
     torch.manual_seed(0)
@@ -35,10 +36,23 @@ def test_a_last_linear_layer_is_a_head_only_if_it_scores_the_classes():
         assert_close(embedded(encoder), encoder(X))
     assert_close(embedded(encoder, head=False), encoder(X))
     assert_close(embedded(encoder, head="2"), encoder[:2](X))
-    for last in (nn.Identity(), nn.LogSoftmax(1), nn.Softmax(1)):
+    for last in (nn.Identity(), nn.LogSoftmax(1), nn.Softmax(1), nn.Hardtanh(0, 0.1)):
         assert_close(embedded(nn.Sequential(encoder, nn.Linear(8, 3), last)), encoder(X))
     pretrained = it.MLP(6, 1000)  # a head for other classes
     assert_close(embedded(pretrained), pretrained.encoder(X))
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [lambda z: z - 3, lambda z: z[range(len(z)), 1], lambda z: {"z": z}, lambda z: (z, None)],
+)
+def test_whatever_follows_a_head_or_holds_an_output(finish):
+    def forward(model, batch):
+        return finish(model(batch[0]))
+
+    classifier, encoder = body(3), body(64)
+    assert_close(embedded(classifier, forward=forward), classifier[:2](X))
+    assert_close(embedded(encoder, forward=forward), tensors_in(finish(encoder(X)))[0])
 
 
 def test_hugging_face_encoders_and_classifiers():

@@ -127,8 +127,11 @@ def test_batches_may_come_out_of_order():
     assert sorted(firsts) == [0, 100, 200, 300] != firsts
 
 
-def test_a_new_shuffling_loader_has_a_new_order():
-    first, second = (next(iter(it.DataLoader(ROWS, 50, shuffle=True)))[0] for _ in range(2))
+@pytest.mark.parametrize("generator", [None, torch.Generator().manual_seed(0)])
+def test_a_new_shuffling_loader_has_a_new_order(generator):
+    first, second = (
+        next(iter(it.DataLoader(ROWS, 50, True, generator=generator)))[0] for _ in range(2)
+    )
     assert not first.equal(second)
 
 
@@ -146,6 +149,9 @@ def test_either_loader_refuses_a_sampler_that_does_not_fit_the_dataset(kind, wor
         sampler = BUILDERS[name]()
         with pytest.raises(ValueError, match="do not reach wrap"):
             read(data.Subset(dataset_for(sampler), range(len(ROWS))), sampler)
+    part = data.Subset(BUILDERS["hard"]().wrap(ROWS), range(200))
+    with pytest.raises(ValueError, match="do not reach wrap"):
+        read(part, it.HardNegativeSampler(Y[:200]))
 
 
 def test_a_sampler_within_a_users_own_may_cover_other_rows():

@@ -160,3 +160,12 @@ def test_shuffled_streams_and_mild_bursts_are_never_stopped(seed):
     ):
         chunks = [(chunk, chunk) for chunk in torch.from_numpy(labels).split(5000)]
         assert list(it.BalancedStream(chunks, wanted, chunked=True, batch_size=10**6, seed=0))
+
+
+@pytest.mark.parametrize("rare", [8000, 20_000])
+def test_a_sorted_stream_stops_though_its_epoch_is_short(rare):
+    stream = it.BalancedStream(
+        sorted_chunks([(1, rare), (0, 500_000)]), 0.1, chunked=True, num_samples=2000
+    )
+    with pytest.raises(ValueError, match="sorted by class"):
+        list(stream)

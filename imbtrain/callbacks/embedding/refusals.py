@@ -6,6 +6,8 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import nn
 
+from imbtrain.heads import check_gives_logits
+
 SHARDING_STRATEGIES = {"FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"}
 
 
@@ -49,14 +51,7 @@ def check_head(module: nn.Module, name: str, head: nn.Module, taken: list[nn.Mod
     """``taken`` are the heads of the Trainer's other such callbacks."""
     if head is module:
         raise ValueError("head='' is the whole module. Name the submodule that gives the logits.")
-    last = head
-    while isinstance(last, nn.Sequential) and len(last):
-        last = last[-1]
-    if isinstance(last, nn.Softmax | nn.LogSoftmax | nn.Sigmoid | nn.LogSigmoid):
-        raise ValueError(
-            f"The head {name!r} ends in {type(last).__name__}, so it gives no logits. "
-            "Pass head= with the layer before that."
-        )
+    check_gives_logits(name, head)
     if any(head in other.modules() or other in head.modules() for other in taken):
         raise ValueError(
             f"Two embedding callbacks use the head {name!r}, and each would correct the class "
