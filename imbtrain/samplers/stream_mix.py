@@ -32,8 +32,8 @@ class MixCheck:
             sent: The rows of each class that it passed on, and ``given`` all so far.
             owed: The rows that are due but were dropped, or have not come.
         """
-        self.is_unsettled = bool(_is_surprising(read, seen).any())
-        self.is_clumped |= self.is_unsettled
+        self.is_unsettled = bool(_is_surprising(read, seen, factor=1).any())
+        self.is_clumped |= bool(_is_surprising(read, seen).any())
         if sent.any() and _is_surprising(sent, given).any():
             self.lopsided += sent.sum()
         self.owed, self.wanted = owed, given.sum() + owed
@@ -58,8 +58,8 @@ class MixCheck:
             )
 
 
-def _is_surprising(counts: np.ndarray, totals: np.ndarray) -> np.ndarray:
-    """For each class, whether ``counts`` are off its share of ``totals`` by a factor of two."""
+def _is_surprising(counts: np.ndarray, totals: np.ndarray, factor: float = 2) -> np.ndarray:
+    """For each class, whether ``counts`` are off its share of ``totals`` by this ``factor``."""
     expected = totals * (counts.sum() / totals.sum())
-    is_far = (counts < expected / 2) | (counts > 2 * expected)
+    is_far = (counts < expected / factor) | (counts > factor * expected)
     return is_far & (kl_div(counts, expected) > _SURPRISE)
