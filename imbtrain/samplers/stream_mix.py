@@ -40,12 +40,12 @@ class MixCheck:
         # A burst may yet be made up for, but not one class taking over from another.
         leader, before = read.argmax(), seen - read
         if read[leader] > 0.9 * read.sum() and 2 * before[leader] < before.sum():
-            self.finish()
+            self.finish(tolerated=0)
         elif self.owed + self.lopsided > max(4 * self.buffer_size, self.wanted / 2):
             self._stop_if_clumped()
 
-    def finish(self) -> None:
-        if self.owed > self.wanted / 10 or self.lopsided > self.wanted / 3:
+    def finish(self, tolerated: float = 1 / 3) -> None:
+        if self.owed > self.wanted / 10 or self.lopsided > tolerated * self.wanted:
             self._stop_if_clumped()
 
     def _stop_if_clumped(self) -> None:
