@@ -1,4 +1,4 @@
-"""Rerun every benchmark, one process after another. It takes a few hours on two cores.
+"""Rerun every benchmark, one process after another. It takes most of a day on two cores.
 
 python -m benchmarks [--creditcard FILE] [NAME ...]
 """
@@ -26,7 +26,8 @@ RUNS = {
     "samplers": ["draw huge loader stream"],
     "sampler_peers": [""],
     "embedding_quality": ["--results {results}"],
-    "embedding_cost": ["--rounds 4"],
+    "fine_tuning": ["--results {results}"],
+    "embedding_cost": [""],
     "losses": ["speed", "step", "rare"],
     "decisions": ["calibration", "floor", "coverage", "speed", "metrics"],
     "ensembles": ["speed", "scores"],

@@ -1,29 +1,35 @@
-"""What the embedding callbacks add to a step of a real Trainer.
+"""What the embedding callbacks add to a fit in a real Trainer, refits included.
 
-python -m benchmarks.embedding_cost [mlp mlp_fast_loader cnn100 cnn1000 tokens]
+python -m benchmarks.embedding_cost [CASE ...]
 """
 
 import argparse
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import lightning as L
-import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import imbtrain as it
+from benchmarks import long_tails
 from benchmarks.embedding_models import Classifier, fit, mlp
+from benchmarks.fine_tuning import FineTuned
 from benchmarks.timing import print_header, print_row
-from imbtrain.callbacks.embedding.oversampler import PERIOD
+
+STEPS, TURN = 2000, 50
 
 METHODS = {
     "none": lambda: [],
-    "SMOTE": lambda: [it.EmbeddingSMOTE("head")],
-    "Borderline": lambda: [it.EmbeddingBorderlineSMOTE("head")],
-    "ADASYN": lambda: [it.EmbeddingADASYN("head")],
-    "Mixup": lambda: [it.EmbeddingMixup("head")],
+    "SMOTE": lambda: [it.EmbeddingSMOTE()],
+    "Borderline": lambda: [it.EmbeddingBorderlineSMOTE()],
+    "ADASYN": lambda: [it.EmbeddingADASYN()],
+    "Mixup": lambda: [it.EmbeddingMixup()],
+    "Spread": lambda: [it.EmbeddingSpread()],
 }
 
 
@@ -50,48 +56,99 @@ def data(rows, shape, classes):
     return TensorDataset(torch.randn(*rows, *shape), y)
 
 
-# The network, its data, the batch size, the loader and the steps to time.
+def pretrained(name, classes):
+    return FineTuned(name, classes, STEPS)
+
+
+def words(rows, classes):
+    """Random token ids cost as much as real ones."""
+    y = data(rows, (1,), classes).tensors[1]
+    return TensorDataset(torch.randint(1000, 20_000, (*rows, long_tails.TOKENS)), y)
+
+
+ROWS, IMAGES = partial(data, (65536,), (32,)), partial(data, (4352,), (3, 32, 32))
+PATCHES = (long_tails.PIXELS // 14) ** 2 + 1, long_tails.WIDTH
+# The network, its data, the classes, the batch size and the loader.
 CASES = {
-    "mlp": (lambda: mlp(32, 2), ((65536,), (32,), 2), 256, DataLoader, 10 * PERIOD),
-    "mlp_fast_loader": (lambda: mlp(32, 2), ((65536,), (32,), 2), 256, it.DataLoader, 10 * PERIOD),
-    "cnn100": (lambda: cnn(100), ((4352,), (3, 32, 32), 100), 128, DataLoader, PERIOD),
-    "cnn1000": (lambda: cnn(1000), ((4352,), (3, 32, 32), 1000), 128, DataLoader, PERIOD),
-    "tokens": (lambda: tagger(9), ((1024, 128), (64,), 9), 32, DataLoader, 2 * PERIOD),
+    "mlp": (partial(mlp, 32), ROWS, 2, 256, DataLoader),
+    "mlp_fast_loader": (partial(mlp, 32), ROWS, 2, 256, it.DataLoader),
+    "cnn1000": (cnn, IMAGES, 1000, 128, DataLoader),
+    "tokens": (tagger, partial(data, (1024, 128), (64,)), 9, 32, DataLoader),
+    "text_encoder": (partial(pretrained, "banking77"), partial(words, (4096,)), 77, 32, DataLoader),
+    "image_encoder": (
+        partial(pretrained, "cifar100"),
+        partial(data, (4096,), PATCHES),
+        100,
+        32,
+        DataLoader,
+    ),
 }
 
 
-class Clock(L.Callback):
-    """Notes when each step starts, so a step's time includes loading its batch."""
+class Turns:
+    """Lets threads run one at a time, in a ring, and adds up each one's time."""
 
-    def __init__(self):
-        self.ticks = []
+    def __init__(self, count):
+        self.gates, self.seconds = [threading.Semaphore(0) for _ in range(count)], [0.0] * count
+        self.gates[0].release()
 
-    def on_train_batch_start(self, *_):
-        self.ticks.append(time.perf_counter())
+    def take(self, index):
+        self.gates[index].acquire()
+        self.began = time.perf_counter()
+
+    def give(self, index):
+        self.seconds[index] += time.perf_counter() - self.began
+        self.gates[(index + 1) % len(self.gates)].release()
 
 
-def step_seconds(case, dataset, method):
-    """The time of each step in whole periods of the callbacks' work, after the first period."""
-    build, _, batch_size, loader, steps = CASES[case]
-    torch.manual_seed(0)
-    clock = Clock()
-    batches = loader(dataset, batch_size, shuffle=True)
-    fit(build(), batches, PERIOD + steps + 1, [clock, *METHODS[method]()])
-    return np.diff(clock.ticks[PERIOD:])
+class TakeTurns(L.Callback):
+    """Hands over every few steps, so that a machine that speeds up or slows down hits all runs."""
+
+    def __init__(self, turns, index):
+        self.turns, self.index = turns, index
+
+    def on_train_start(self, *_):
+        self.turns.give(self.index)
+        self.turns.take(self.index)
+        self.turns.seconds[self.index] = 0.0
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step % TURN == 0:
+            self.turns.give(self.index)
+            self.turns.take(self.index)
+
+
+def seconds_of(case, methods, steps):
+    """The time of a whole fit with each method, from its first step to its last refit."""
+    build, make_data, classes, batch_size, loader = CASES[case]
+    dataset, turns = make_data(classes), Turns(len(methods))
+    precision = "bf16-mixed" if case.endswith("encoder") else "32-true"
+
+    def run(index):
+        turns.take(index)
+        torch.manual_seed(0)
+        callbacks = [*METHODS[methods[index]](), TakeTurns(turns, index)]
+        batches = loader(dataset, batch_size, shuffle=True)
+        fit(build(classes), batches, steps, callbacks, precision=precision)
+        turns.give(index)
+
+    with ThreadPoolExecutor(len(methods)) as pool:
+        list(pool.map(run, range(len(methods))))
+    return turns.seconds
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES))
     parser.add_argument("--methods", nargs="+", default=list(METHODS)[1:])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=STEPS)
     args = parser.parse_args()
+    torch.set_num_threads(1)
+    seconds_of("mlp", ["none", *args.methods], 20)  # imports what is loaded late
     print_header("Case", "Step without, ms", *args.methods)
     for case in args.cases:
-        dataset, methods = data(*CASES[case][1]), ["none", *args.methods]
-        rounds = [[step_seconds(case, dataset, m) for m in methods] for _ in range(args.rounds)]
-        plain, *others = np.min(rounds, axis=0).mean(axis=1)  # each step at its best
-        print_row(case, 1000 * plain, *(f"{seconds / plain:.2f}x" for seconds in others))
+        plain, *others = seconds_of(case, ["none", *args.methods], args.steps)
+        print_row(case, 1000 * plain / args.steps, *(f"{each / plain:.2f}x" for each in others))
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ def mlp(features, classes):
     return Classifier(nn.Sequential(*layers), 32, classes)
 
 
-def fit(model, loader, steps, callbacks):
+def fit(model, loader, steps, callbacks, **options):
     logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", module="lightning")
     trainer = L.Trainer(
@@ -44,6 +44,7 @@ def fit(model, loader, steps, callbacks):
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
+        **options,
     )
     trainer.fit(model, loader)
     return model.eval()

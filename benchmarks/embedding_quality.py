@@ -8,8 +8,7 @@ Each run appends a line to --results, and runs that are already there are not re
 import argparse
 import gzip
 import itertools
-import json
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -23,23 +22,24 @@ from torch.utils.data import TensorDataset, WeightedRandomSampler
 import imbtrain as it
 from benchmarks.datasets import BINARY, MULTICLASS, load_splits
 from benchmarks.embedding_models import Classifier, fit, mlp
-from benchmarks.timing import print_header, print_row
+from benchmarks.results import Results, print_comparison
 from imbtrain.functional.metrics import average_precision
 
 CALLBACKS = {
     "offset alone": partial(it.EmbeddingSMOTE, weight=0),
+    "refit alone": partial(it.EmbeddingSMOTE, rows=0),
     "EmbeddingSMOTE": it.EmbeddingSMOTE,
     "EmbeddingBorderlineSMOTE": it.EmbeddingBorderlineSMOTE,
     "EmbeddingADASYN": it.EmbeddingADASYN,
     "EmbeddingMixup": it.EmbeddingMixup,
+    "EmbeddingSpread": it.EmbeddingSpread,
     "EmbeddingSMOTE on BalancedSampler": it.EmbeddingSMOTE,
 }
-BASELINES = ["plain", "WeightedRandomSampler", "input SMOTE", "offset alone"]
-METHODS = list(dict.fromkeys([*BASELINES, *CALLBACKS]))
+METHODS = ["plain", "WeightedRandomSampler", "input SMOTE", *CALLBACKS]
 GROUPS = {
     "All tables": BINARY + MULTICLASS,
-    "Tables that chose the defaults": BINARY[::2] + MULTICLASS[::2],
-    "Other tables": BINARY[1::2] + MULTICLASS[1::2],
+    "Other tables": [name for name in BINARY[1::2] + MULTICLASS[1::2] if name != "shuttle_multi"],
+    "shuttle_multi": ["shuttle_multi"],
     "Long tail": ["long_tail"],
     "1:10,000": ["one_in_10000"],
 }
@@ -96,7 +96,8 @@ def load(name, seed, fashion):
     return train, test, partial(mlp, train[0].shape[1], int(train[1].max()) + 1), 128, 600
 
 
-def run(method, seed, train, test, build, batch_size, steps):
+def run(method, seed, problem):
+    train, test, build, batch_size, steps = problem()
     (x, y), sampler = train, None
     if method == "input SMOTE":
         smote = SMOTE(k_neighbors=min(5, np.bincount(y).min() - 1), random_state=seed)
@@ -118,31 +119,10 @@ def run(method, seed, train, test, build, batch_size, steps):
     }
 
 
-def paired(scores, method, baseline):
-    """The mean difference, and its standard error from the seeds within each set."""
-    by_set = (scores[method] - scores[baseline]).groupby("set")
-    error = np.sqrt((by_set.sem() ** 2).sum()) / by_set.ngroups
-    return f"{by_set.mean().mean():+.3f} ± {error:.3f}"
-
-
-def report(results):
-    for (title, names), metric in itertools.product(GROUPS.items(), ["AP", "BA"]):
-        scores = results[results["set"].isin(names)].pivot(
-            index=["set", "seed"], columns="method", values=metric
-        )
-        scores = scores.dropna(axis=1)  # means over different runs do not compare
-        if len(scores):
-            baselines = [name for name in BASELINES if name in scores]
-            print_header(f"{title}, {metric}", "Mean", *(f"Over {name}" for name in baselines))
-            for method in (name for name in METHODS if name in scores):
-                gains = ("" if method == b else paired(scores, method, b) for b in baselines)
-                print_row(method, f"{scores[method].mean():.3f}", *gains)
-    scores = results.pivot(index=["set", "seed"], columns="method", values="AP")
-    scores = scores.drop("one_in_10000", errors="ignore")
-    methods = [name for name in METHODS[1:] if name in scores]
-    print_header("AP over plain", "Plain", *methods)
-    for name, rows in scores.groupby("set"):
-        print_row(name, f"{rows['plain'].mean():.3f}", *(paired(rows, m, "plain") for m in methods))
+def report(table):
+    for metric in ("BA", "AP"):
+        scores = table.pivot(index=["set", "seed"], columns="method", values=metric)
+        print_comparison(metric, scores, GROUPS, METHODS, "EmbeddingSMOTE")
 
 
 def main():
@@ -151,21 +131,17 @@ def main():
         "--sets", nargs="*", default=[*BINARY, *MULTICLASS, "long_tail", "one_in_10000"]
     )
     parser.add_argument("--methods", nargs="+", default=METHODS, choices=METHODS)
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--fashion", type=Path, default="/usr/share/datasets/fashion-mnist")
     parser.add_argument("--results", type=Path, default="embedding_quality.jsonl")
     args = parser.parse_args()
     torch.set_flush_denormal(True)  # values near zero are slow on a CPU
-    args.results.touch()
-    rows = [json.loads(line) for line in args.results.read_text().splitlines()]
-    done = {(row["set"], row["seed"], row["method"]) for row in rows}
+    results, rows = Results(args.results), []
     for name, seed in itertools.product(args.sets, range(args.seeds)):
-        methods = [method for method in args.methods if (name, seed, method) not in done]
-        problem = methods and load(name, seed, args.fashion)
-        for method in methods:
-            rows.append({"set": name, "seed": seed, "method": method} | run(method, seed, *problem))
-            with args.results.open("a") as file:
-                print(json.dumps(rows[-1]), file=file)
+        problem = cache(partial(load, name, seed, args.fashion))
+        for method in args.methods:
+            job = partial(run, method, seed, problem)
+            rows.append(results.scores(job, set=name, seed=seed, method=method))
     report(pd.DataFrame(rows))
 
 

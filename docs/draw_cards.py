@@ -86,6 +86,7 @@ def draw_models():
         it.EmbeddingBorderlineSMOTE,
         it.EmbeddingADASYN,
         it.EmbeddingMixup,
+        it.EmbeddingSpread,
     ):
         regions[kind] = trained(callback=kind())(GRID).argmax(1)
     losses = [it.CostWeightedCrossEntropy(COSTS), it.ExpectedCostLoss(COSTS), it.FocalLoss()]

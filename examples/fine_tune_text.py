@@ -55,9 +55,9 @@ val, test = train_test_split(rest, test_size=0.5, stratify=rest.label)
 tokenizer, model = AutoTokenizer.from_pretrained(args.model), Model()
 
 # Token ids cannot be blended, but the embeddings that enter the classifier can.
-calibrate = it.Calibrate("network.classifier")
+calibrate = it.Calibrate()
 trainer = L.Trainer(
-    callbacks=[it.EmbeddingSMOTE("network.classifier"), calibrate],
+    callbacks=[it.EmbeddingSMOTE(), calibrate],
     devices=1,
     max_steps=args.steps,
     val_check_interval=args.steps,

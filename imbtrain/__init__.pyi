@@ -1,6 +1,7 @@
 from . import callbacks as callbacks
 from . import data as data
 from . import decision as decision
+from . import embedding as embedding
 from . import ensembles as ensembles
 from . import functional as functional
 from . import losses as losses
@@ -13,6 +14,7 @@ from .callbacks import EmbeddingADASYN as EmbeddingADASYN
 from .callbacks import EmbeddingBorderlineSMOTE as EmbeddingBorderlineSMOTE
 from .callbacks import EmbeddingMixup as EmbeddingMixup
 from .callbacks import EmbeddingSMOTE as EmbeddingSMOTE
+from .callbacks import EmbeddingSpread as EmbeddingSpread
 from .callbacks import RefreshSampler as RefreshSampler
 from .costs import CostMatrix as CostMatrix
 from .data import TableDataModule as TableDataModule
@@ -22,6 +24,7 @@ from .decision import Calibrator as Calibrator
 from .decision import Decider as Decider
 from .decision import MinExpectedCost as MinExpectedCost
 from .decision import RecallFloor as RecallFloor
+from .embedding import EmbeddingLoss as EmbeddingLoss
 from .ensembles import AdaOUBoost as AdaOUBoost
 from .ensembles import Bagging as Bagging
 from .ensembles import RUSBoost as RUSBoost

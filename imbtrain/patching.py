@@ -8,8 +8,6 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
-
 
 class MethodPatch:
     """While applied, ``module.name(...)`` goes through ``around(original, ...)``.
@@ -18,7 +16,7 @@ class MethodPatch:
     step, so that compiled code need not be compiled anew.
     """
 
-    def __init__(self, module: nn.Module, name: str, around: Callable[..., Any]) -> None:
+    def __init__(self, module: Any, name: str, around: Callable[..., Any]) -> None:
         self.module, self.name, self.original = module, name, getattr(module, name)
         self.is_applied = False
 

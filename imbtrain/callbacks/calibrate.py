@@ -180,7 +180,7 @@ class Calibrate(Callback):
         if not self._trained:
             self._unhook()  # a module that skips a batch also skips on_train_batch_end
             # A global hook, since the loss need not be a submodule.
-            self._loss_watch = register_module_forward_hook(_refuse_bent_scores)
+            self._loss_watch = register_module_forward_hook(refuse_bent_scores)
             if self._tap and self._tap.name is None:
                 self._step_patch = MethodPatch(
                     pl_module, "training_step", self._tap.find_head
@@ -226,8 +226,8 @@ class Calibrate(Callback):
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._pass:
             held_out, self._pass = self._pass, None
-            scores = self._fit(trainer, held_out)
-            pl_module.log_dict(self._figures(scores), sync_dist=True)
+            self.fit_to(held_out.gather(trainer.world_size), trainer.global_step)
+            pl_module.log_dict({f"val/{k}": v for k, v in self.figures().items()}, sync_dist=True)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._tap and self._trained and not (self._is_current or self._is_refitting):
@@ -307,13 +307,20 @@ class Calibrate(Callback):
                 self._checksum = weights_checksum(pl_module)
         finally:
             self._is_refitting = False
-        self._fit(trainer, held_out)
+        self.fit_to(held_out.gather(trainer.world_size), trainer.global_step)
 
-    def _fit(self, trainer: Any, held_out: HeldOutPass) -> Scores:
-        self.held_out = scores = held_out.gather(trainer.world_size)
+    @property
+    def reads_batches(self) -> bool:
+        """Whether it needs more of a validation step than the model's logits and labels."""
+        sources = self.head, self.labels, self.weights, self._batch_costs, self.dataloader_idx
+        return any(source is not None for source in sources)
+
+    def fit_to(self, scores: Scores, step: int) -> None:
+        """Fit the calibrator to the validation rows that the weights of ``step`` have scored."""
+        self.held_out = scores
         if not scores.logits.isfinite().all():
             raise ValueError(
-                f"The validation logits at step {trainer.global_step} hold NaN or infinity, so "
+                f"The validation logits at step {step} hold NaN or infinity, so "
                 "they cannot be calibrated. Check the inputs for gaps; if training has diverged, "
                 "lower the learning rate or raise the precision."
             )
@@ -321,10 +328,11 @@ class Calibrate(Callback):
         calibrator = Calibrator(scores.logits.shape[1], segments=self.segments, inputs="logits")
         self._calibrator = calibrator.fit(scores.logits, scores.labels, scores.weights, self.prior)
         self._is_current = True
-        return scores
 
-    def _figures(self, scores: Scores) -> dict[str, float]:
-        logits, labels, costs, weights = scores
+    def figures(self) -> dict[str, float]:
+        """The ``ap``, ``cost`` and ``log_loss`` of the rows in ``held_out``."""
+        assert self.held_out
+        logits, labels, costs, weights = self.held_out
         if self.prior is not None:
             prior = self.calibrator.prior
             shift = (prior / labels.bincount(weights, len(prior)))[labels]
@@ -334,13 +342,13 @@ class Calibrate(Callback):
         probs = self.calibrator(logits.double())
         surprise = -probs.gather(1, labels[:, None])[:, 0].clamp_min(1e-30).log()
         return {
-            "val/ap": float(average_precision(probs, labels, weights)),
-            "val/cost": float(mean_cost(MinExpectedCost()(probs, costs), labels, costs, weights)),
-            "val/log_loss": float(np.average(surprise, weights=weights)),
+            "ap": float(average_precision(probs, labels, weights)),
+            "cost": float(mean_cost(MinExpectedCost()(probs, costs), labels, costs, weights)),
+            "log_loss": float(np.average(surprise, weights=weights)),
         }
 
 
-def _refuse_bent_scores(module: nn.Module, args: Any, output: Any) -> None:
+def refuse_bent_scores(module: Any, *_: Any) -> None:
     if isinstance(module, Loss) and not module.calibratable:
         raise ValueError(
             f"{type(module).__name__} builds the costs into the scores in a way that calibration "

@@ -13,6 +13,7 @@ from torch.utils.data import DistributedSampler
 from imbtrain.batches import LabelSource, batch_labels
 from imbtrain.checks import IGNORE_INDEX, as_labels, as_logits
 from imbtrain.costs import CostMatrix, check_costs
+from imbtrain.layout import Layout, class_axes_of, match_shapes
 from imbtrain.samplers.wiring import sampler_of
 
 
@@ -47,7 +48,7 @@ class HeldOutPass:
 
     def add(self, batch: Any, logits: Tensor, head: nn.Module) -> None:
         labels = torch.atleast_1d(batch_labels(batch, self.labels)).cpu()
-        logits = _one_row_a_label(logits.cpu().float(), labels, head, self.class_axis)
+        logits, labels = _row_for_row(logits.cpu().float(), labels, head, self.class_axis)
         # A per-token head has several rows for each item of the batch.
         item = torch.arange(len(labels)).repeat_interleave(labels[0].numel())
         kept = (labels.flatten().double() != IGNORE_INDEX) & (item < self._items_left())
@@ -81,39 +82,30 @@ class HeldOutPass:
         return len(range(sampler.rank, rows, sampler.num_replicas)) - self._items_seen
 
 
-def _one_row_a_label(
+def _row_for_row(
     logits: Tensor, labels: Tensor, head: nn.Module, class_axis: int | None
-) -> Tensor:
-    """``(labels.numel(), C)`` logits."""
-    if logits.shape == labels.shape and labels.ndim == 2 and labels.shape[1] > 1:
+) -> tuple[Tensor, Tensor]:
+    """``(M, C)`` logits, and their ``M`` class indices in the shape that the batch has."""
+    axes = class_axes_of(head, logits.ndim) if class_axis is None else [class_axis]
+    layout = match_shapes(logits.shape, labels.shape, axes)
+    if layout is None:
         raise ValueError(
-            f"The labels have shape {tuple(labels.shape)}, one for each logit. Pass labels= with a "
-            "function that gives class indices or, for several labels a row, fit "
-            "Calibrator(multilabel=True) after training."
+            f"The head gave logits of shape {tuple(logits.shape)} for labels of shape "
+            f"{tuple(labels.shape)}. Pass head=, labels= and class_axis= that match row for row."
         )
-    if logits.numel() == labels.numel():
-        return as_logits(logits.flatten())
-    axes = _class_axes(head, logits.ndim) if class_axis is None else [class_axis]
-    for axis in axes if logits.ndim > 1 else ():
-        by_class = logits.movedim(axis, -1)
-        if labels.squeeze().shape in (
-            by_class[..., 0].squeeze().shape,
-            (by_class[..., 0].numel(),),
-        ):
-            return by_class.flatten(0, -2)
-    raise ValueError(
-        f"The head gave logits of shape {tuple(logits.shape)} for labels of shape "
-        f"{tuple(labels.shape)}. Pass head=, labels= and class_axis= that match row for row."
-    )
-
-
-def _class_axes(head: nn.Module, ndim: int) -> list[int]:
-    """Where a head's classes may lie. The first axis that fits the labels holds them."""
-    if isinstance(head, nn.Linear):
-        return [-1]
-    weighted = [m for m in head.modules() if isinstance(m, nn.Linear | nn.modules.conv._ConvNd)]
-    is_map = not isinstance(weighted[-1], nn.Linear) if weighted else ndim > 3
-    return [1, -1] if is_map else [-1, 1]
+    if layout.is_soft:
+        flags = layout.rows(labels)
+        if (flags.sum(1) == 1).all() and (flags.amax(1) == 1).all():
+            labels = flags.float().argmax(1).view(layout.items)
+        elif logits.ndim > 2:  # a map whose one logit has no axis of its own
+            layout = Layout(None, logits.shape)
+        else:
+            raise ValueError(
+                f"The labels have shape {tuple(labels.shape)}, one for each logit, and are not "
+                "one-hot. Pass labels= with a function that gives class indices or, for several "
+                "labels a row, fit Calibrator(multilabel=True) after training."
+            )
+    return as_logits(layout.rows(logits)), labels
 
 
 def _joined(parts: list[Scores]) -> Scores:

@@ -56,6 +56,7 @@ class LogitTap:
     def __init__(self, module: LightningModule, name: str | None) -> None:
         self.module, self.name = module, name
         self._whole = _Recorder(module)
+        name = _pooling_decoder(module) if name is None else name
         if name is not None:
             self._attach(name)
 
@@ -163,3 +164,13 @@ class LogitTap:
                 "returning it, so a calibrator for the head would not fit what it returns. Return "
                 "the logits as they are, or pass head= with a submodule that includes the change."
             )
+
+
+def _pooling_decoder(model: nn.Module) -> str | None:
+    """Hugging Face's decoders score every token, and only their own output has a row a text."""
+    names = [
+        name
+        for name, part in model.named_modules()
+        if type(part).__name__.endswith("ForSequenceClassification") and "score" in part._modules
+    ]
+    return names[0] if len(names) == 1 else None

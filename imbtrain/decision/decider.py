@@ -1,5 +1,9 @@
 """A network, its calibrator and a decision rule as one module."""
 
+import copy
+from collections.abc import Iterable
+from inspect import Parameter, Signature
+
 import torch
 from torch import Tensor, nn
 
@@ -11,7 +15,7 @@ class Decider(nn.Module):
     """From a network's inputs to probabilities and actions. It puts its parts in eval mode.
 
     Args:
-        network: Gives the logits.
+        network: Gives the logits, or an output that has them as ``.logits``.
         calibrator: Fitted for this network.
         rule: ``MinExpectedCost``, ``Budget``, or a fitted threshold rule.
     """
@@ -21,28 +25,32 @@ class Decider(nn.Module):
         self.network, self.calibrator, self.rule = network, calibrator, rule
         self.eval()
 
-    def forward(self, *inputs: Tensor, cost_by_action: Tensor | None = None) -> dict[str, Tensor]:
+    def forward(
+        self, *inputs: Tensor, cost_by_action: Tensor | None = None, **named: Tensor
+    ) -> dict[str, Tensor]:
         """The ``probabilities`` and ``actions`` for the network's ``inputs``.
 
         Args:
             inputs: What the network takes.
             cost_by_action: These rows' own costs, as ``CostMatrix.by_action`` holds them:
                 ``(N, A, C)``. It is a tensor because an exported program takes nothing else.
+            named: What the network takes by keyword, such as a tokenizer's output.
         """
-        probs = self.calibrator(self.network(*inputs))
+        output = self.network(*inputs, **named)
+        probs = self.calibrator(getattr(output, "logits", output))
         costs = [] if cost_by_action is None else [CostMatrix(cost_by_action, rows="predicted")]
         return {"probabilities": probs, "actions": self.rule(probs, *costs)}
 
     def export(
-        self, *inputs: Tensor, cost_by_action: Tensor | None = None
+        self, *inputs: Tensor, cost_by_action: Tensor | None = None, **named: Tensor
     ) -> torch.export.ExportedProgram:
         """A program for ``torch.export.save`` that takes any number of rows and needs only torch.
 
         The arguments are one row or more of what the program will be called with. They are not
-        saved with it.
+        saved with it. Sequences may have any length that the network allows.
         """
         self.eval()
-        options = {} if cost_by_action is None else {"cost_by_action": cost_by_action}
+        options = named | ({} if cost_by_action is None else {"cost_by_action": cost_by_action})
         self(*inputs, **options)  # an exported graph has no checks, so run them once now
 
         # Export would fix a size of 1 for good, so it sees the first row twice.
@@ -50,10 +58,27 @@ class Decider(nn.Module):
         args = tuple(tensor[[0, 0]] for tensor in inputs)
         kwargs = {name: tensor[[0, 0]] for name, tensor in options.items()}
         for tensor in (*args, *kwargs.values()):
-            shapes[tensor] = {0: rows}
-        dynamic = shapes.dynamic_shapes(self, args, kwargs)
-        program = torch.export.export(self, args, kwargs, dynamic_shapes=dynamic, strict=False)
+            is_table = tensor.ndim == 2 and tensor.is_floating_point()
+            has_length = (
+                tensor.ndim > 1 and not is_table and tensor is not kwargs.get("cost_by_action")
+            )
+            shapes[tensor] = {0: rows} | ({1: torch.export.Dim.AUTO} if has_length else {})
+        twin = self._taking(kwargs)
+        dynamic = shapes.dynamic_shapes(twin, args, kwargs)
+        program = torch.export.export(twin, args, kwargs, dynamic_shapes=dynamic, strict=False)
         # Saved programs hold their example inputs, which may be someone's real data.
         for tensor in (*args, *kwargs.values()):
             tensor.detach().zero_()
         return program
+
+    def _taking(self, names: Iterable[str]) -> "Decider":
+        """A twin whose ``forward`` lists its keywords, since export frees no size in ``**``."""
+
+        def forward(*inputs: Tensor, **named: Tensor) -> dict[str, Tensor]:
+            return type(self).forward(twin, *inputs, **named)
+
+        twin, keywords = copy.copy(self), [Parameter(n, Parameter.KEYWORD_ONLY) for n in names]
+        signature = Signature([Parameter("inputs", Parameter.VAR_POSITIONAL), *keywords])
+        vars(forward)["__signature__"] = signature
+        vars(twin)["forward"] = forward
+        return twin

@@ -1,7 +1,7 @@
 """What every loss shares: torch's options, row weights and a mean that ignores batch borders."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -103,6 +103,22 @@ class Loss(nn.Module):
         weights = self._declared_weights() if self.reweighted else []
         logs = [values.cpu().float().clamp_min(1e-12).log() for values in weights]
         return sum(logs[1:], logs[0]) if logs else None
+
+    def __call__(
+        self, *args: Any, num_items_in_batch: Tensor | int | None = None, **kwargs: Any
+    ) -> Any:
+        """Also takes what Hugging Face's ``Trainer`` gives to its ``compute_loss_func``."""
+        logits = getattr(args[0], "logits", None) if args else None
+        if logits is None:
+            return super().__call__(*args, **kwargs)
+        target = args[1]
+        if logits.ndim == 3 and not self.multilabel:  # its token models have their classes last
+            logits = logits.mT
+        loss = super().__call__(logits, target, *args[2:], **kwargs)
+        if num_items_in_batch is None or self.reduction != "mean":
+            return loss
+        # The count covers all the batches of one optimizer step.
+        return loss * ((target != self.ignore_index).sum() / num_items_in_batch)
 
     def forward(self, logits: Tensor, target: Tensor, weights: TensorLike | None = None) -> Tensor:
         """The loss, where ``weights`` has a weight for each row, or for each target."""

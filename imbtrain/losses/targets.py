@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from imbtrain.functional.weights import widened
+from imbtrain.layout import match_shapes
 
 
 class Batch(NamedTuple):
@@ -99,35 +100,34 @@ def read_batch(
             "Pass two tensors."
         )
     logits = widened(logits)
-    unbatched = logits.ndim == 1 and target.ndim == 0 and len(logits) > 1
-    if multilabel or (logits.shape[1:2] in ((), (1,)) and not unbatched):
-        if target.shape != logits.shape and (
-            multilabel or target.squeeze().shape != logits.squeeze().shape
-        ):
-            raise _mismatch(logits, target, "one target for each logit")
+    layout = match_shapes(logits.shape, target.shape, multilabel=multilabel, classes=classes)
+    if layout is None:
+        is_single = multilabel or logits.shape[1:2] in ((), (1,))
+        wanted = (
+            "one target for each logit"
+            if is_single
+            else "a class index, or class probabilities, for each row"
+        )
+        raise ValueError(
+            f"target has shape {tuple(target.shape)} and logits {tuple(logits.shape)}. "
+            f"Pass {wanted}."
+        )
+    if layout.class_axis is None:
         target, kept = _drop_ignored(target.reshape(logits.shape).to(logits.dtype), 1, ignore_index)
         return Batch(logits, target, True, logits.shape, 2, kept)
 
-    axis = 0 if unbatched else 1
-    shape = logits.shape[:axis] + logits.shape[axis + 1 :]
-    classes = classes or logits.shape[axis]
-    if target.shape in (shape, (*shape[:1], 1, *shape[1:])):
-        target, kept = _drop_ignored(_as_indices(target.flatten()), classes - 1, ignore_index)
-    elif target.shape == (*shape[:1], classes, *shape[1:]):
-        target, kept = _as_distributions(_rows(target, axis).to(logits.dtype)), None
+    classes = classes or logits.shape[layout.class_axis]
+    if layout.is_soft:
+        target, kept = _as_distributions(layout.rows(target).to(logits.dtype)), None
     else:
-        raise _mismatch(logits, target, "a class index, or class probabilities, for each row")
-    return Batch(_rows(logits, axis), target, False, shape, classes, kept)
+        target, kept = _drop_ignored(_as_indices(target.flatten()), classes - 1, ignore_index)
+    return Batch(layout.rows(logits), target, False, layout.items, classes, kept)
 
 
 def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
     """Whether ``shape`` stretches to ``to``, without stretching ``to`` in turn."""
     pairs = zip(shape[::-1], to[::-1], strict=False)
     return not shape or (len(shape) <= len(to) and all(size in (1, full) for size, full in pairs))
-
-
-def _rows(values: Tensor, axis: int) -> Tensor:
-    return values if values.ndim == 2 else values.movedim(axis, -1).reshape(-1, values.shape[axis])
 
 
 def _readable(target: Tensor) -> bool:
@@ -171,9 +171,3 @@ def _drop_ignored(target: Tensor, top: int, ignore_index: int) -> tuple[Tensor, 
 def _outside(target: Tensor, top: int) -> float | None:
     low, high = (bound.item() for bound in target.aminmax())
     return None if low >= 0 and high <= top else high if low >= 0 else low
-
-
-def _mismatch(logits: Tensor, target: Tensor, wanted: str) -> ValueError:
-    return ValueError(
-        f"target has shape {tuple(target.shape)} and logits {tuple(logits.shape)}. Pass {wanted}."
-    )

@@ -294,7 +294,11 @@ class TwoViews(PlainModule):
         (PlainModule, None, "needs validation data"),
         (PlainModule, loader(VAL, sampler=it.UnderSampler(VAL[1])), "UnderSampler"),
         (PlainModule, loader(VAL, sampler=WeightedRandomSampler(VAL[1] + 1.0, 99)), "Weighted"),
-        (PlainModule, (VAL[0], nn.functional.one_hot(VAL[1])), "one for each logit"),
+        (
+            PlainModule,
+            (VAL[0], nn.functional.one_hot(VAL[1]) | VAL[1][:, None]),
+            "one for each logit",
+        ),
         (Rescaled, VAL, "changes the output"),
         (TwoViews, VAL, "2 different outputs"),
     ],

@@ -248,7 +248,7 @@ def test_every_public_name_is_tried_on_a_gpu():
         if not (inspect.ismodule(value) or (inspect.isclass(value) and issubclass(value, kinds)))
     }
     within_others = {"MLP", "CosineHead", "DataLoader", "EpochSampler", "Interpolated"}
-    in_training = {"Classifier", "TableDataModule", "embed", "load_run"}
+    in_training = {"Classifier", "EmbeddingLoss", "TableDataModule", "embed", "load_run"}
     assert untried - CASES.keys() == within_others | in_training
 
 

@@ -35,6 +35,7 @@ CALLBACKS = {
     "EmbeddingBorderlineSMOTE": it.EmbeddingBorderlineSMOTE,
     "EmbeddingADASYN": lambda: it.EmbeddingADASYN(clean="tomek", guard=True, metric="cosine"),
     "EmbeddingMixup": it.EmbeddingMixup,
+    "EmbeddingSpread": lambda: it.EmbeddingSpread(refit=False),
     "Calibrate": lambda: it.Calibrate(costs=priced, weights=2, segments=4),
     "DeferredReweighting": it.DeferredReweighting,
     "RefreshSampler": lambda: it.RefreshSampler(1),
@@ -169,7 +170,7 @@ def test_no_ordinary_step_waits_on_the_host(name, costs_by_row, cuda):
         """As the first callback it opens each step, and its twin as the last closes it."""
 
         def on_train_batch_start(self, trainer, *_):
-            if self is first and trainer.global_step > 32 and (trainer.global_step + 1) % 16:
+            if self is first and trainer.global_step > 33:
                 self.watching = watch()
                 waits.append(self.watching.__enter__())
 
@@ -180,8 +181,8 @@ def test_no_ordinary_step_waits_on_the_host(name, costs_by_row, cuda):
     module, first = None, Watch()
     if costs_by_row and name != "Calibrate":  # which refuses such a loss
         module = it.Classifier(it.MLP(6, 2), it.CostWeightedCrossEntropy(unit=1), costs=priced)
-    fit([first, CALLBACKS[name](), Watch()], device, module, steps=49)
-    assert waits == [[]] * 15
+    fit([first, CALLBACKS[name](), Watch()], device, module, steps=51)
+    assert waits == [[]] * 17
 
 
 @pytest.mark.parametrize("name", ENSEMBLES)

@@ -10,10 +10,17 @@ from imbtrain.callbacks.embedding import (
     EmbeddingBorderlineSMOTE,
     EmbeddingMixup,
     EmbeddingSMOTE,
+    EmbeddingSpread,
 )
 from tests.support import PlainModule, blobs, quiet_trainer
 
-METHODS = [EmbeddingSMOTE, EmbeddingBorderlineSMOTE, EmbeddingADASYN, EmbeddingMixup]
+METHODS = [
+    EmbeddingSMOTE,
+    EmbeddingBorderlineSMOTE,
+    EmbeddingADASYN,
+    EmbeddingSpread,
+    EmbeddingMixup,
+]
 
 
 class Module(PlainModule):
@@ -26,6 +33,16 @@ class Module(PlainModule):
 
     def loss(self, logits, y):
         return super().loss(logits, y) if self.criterion is None else self.criterion(logits, y)
+
+
+def stepping(step, base=Module, **options):
+    """A module whose training step is ``step(module, x, y)``."""
+
+    class Custom(base):
+        def training_step(self, batch):
+            return step(self, *batch)
+
+    return Custom(**options)
 
 
 def loader(sizes=(1216, 64), batch_size=64, **options):

@@ -10,7 +10,6 @@ from torch.utils.data import WeightedRandomSampler
 
 import imbtrain as it
 from imbtrain.callbacks.embedding import EmbeddingSMOTE
-from imbtrain.callbacks.embedding.loss_form import read_form
 from tests.embedding.support import METHODS, Module, fit, loader, recalls, weights
 
 SIZES = torch.tensor([1216.0, 64.0])
@@ -49,7 +48,7 @@ KNOWN = {
     "own smoothing": (it.losses.Loss(label_smoothing=0.1), 2, 0.095 / 0.905),
     "cost weights": (it.CostWeightedCrossEntropy(COSTS), 2, 4 / 19),
     "logit adjusted": (it.LogitAdjustedLoss(SIZES), 1, 1),
-    "ldam": (it.LDAMLoss(SIZES, scale=1), 2, 1 / 19),
+    "ldam": (it.LDAMLoss(SIZES, scale=1), 2, math.exp(-0.5 * 19**-0.25) / 19),
 }
 OTHERS = {
     "weights": nn.CrossEntropyLoss(1 / PRIOR),
@@ -96,25 +95,15 @@ def test_weights_that_start_late_are_noticed():
     assert callback.stats()["offset"].abs().max() < 0.2
 
 
-@pytest.mark.parametrize("classes", [2, 3, 50])
-@pytest.mark.parametrize("seed", range(3))
-def test_offsets_are_read_from_one_gradient(classes, seed):
-    torch.manual_seed(seed)
-    logits, labels = torch.randn(64, classes, requires_grad=True), torch.randint(classes, (64,))
-    added, weight = 2 * torch.randn(classes), torch.rand(classes) + 0.1
-    (grads,) = torch.autograd.grad(F.cross_entropy(logits + added, labels, weight), logits)
-    form = read_form(logits.detach(), grads, labels, "head")
-    assert form.added.diff().tolist() == pytest.approx(added.diff().tolist(), abs=1e-3)
-
-
 def test_the_synthetic_loss_follows_the_size_of_the_real_one():
     class Plain(Module):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), self.lr)
 
-    mean = fit(EmbeddingSMOTE("head"), Plain(lr=0.1))
+    mean = fit(EmbeddingSMOTE("head", refit=False), Plain(lr=0.1))
     summed = fit(
-        EmbeddingSMOTE("head"), Plain(2, nn.CrossEntropyLoss(reduction="sum"), lr=0.1 / 64)
+        EmbeddingSMOTE("head", refit=False),
+        Plain(2, nn.CrossEntropyLoss(reduction="sum"), lr=0.1 / 64),
     )
     torch.testing.assert_close(weights(mean), weights(summed))
 

@@ -8,18 +8,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import imbtrain as it
 from imbtrain.callbacks.embedding import EmbeddingADASYN, EmbeddingMixup, EmbeddingSMOTE
-from tests.embedding.support import METHODS, Module, fit, loader, weights
+from tests.embedding.support import METHODS, Module, fit, loader, stepping, weights
 from tests.support import blobs
-
-
-def stepping(step, base=Module, **options):
-    """A module whose training step is ``step(module, x, y)``."""
-
-    class Custom(base):
-        def training_step(self, batch):
-            return step(self, *batch)
-
-    return Custom(**options)
 
 
 @pytest.fixture(scope="module")
@@ -75,15 +65,17 @@ def test_synthetic_rows_stay_out_of_batch_norm_hooks_and_the_global_generator():
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_synthetic_rows_train_the_encoder(method):
-    offset_only, full = (fit(method("head", weight=weight), steps=5) for weight in (0, 1))
+def test_with_no_refit_synthetic_rows_train_the_encoder(method):
+    offset_only, full = (fit(method("head", weight=w, refit=False), steps=5) for w in (0, 1))
     assert not torch.allclose(offset_only.encoder[0].weight, full.encoder[0].weight)
 
 
-def test_warmup_delays_the_synthetic_rows():
-    callback = EmbeddingSMOTE("head", warmup=17)
+def test_warmup_delays_the_synthetic_rows_and_the_refits():
+    callback = EmbeddingSMOTE("head", warmup=17, refit=False)
     fit(callback)
     assert callback.stats()["synthetic_rows"].sum() == 3 * 64
+    waiting, offset_only = (fit(EmbeddingSMOTE(**only)) for only in ({"warmup": 21}, {"weight": 0}))
+    assert torch.equal(weights(waiting), weights(offset_only))
 
 
 @pytest.mark.parametrize("method", [EmbeddingSMOTE, EmbeddingMixup])
@@ -116,7 +108,7 @@ def test_a_head_that_pools():
     module.head = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 2))
     callback = EmbeddingSMOTE("head")
     fit(callback, module)
-    assert callback.stats()["synthetic_rows"].sum() == 19 * 64
+    assert callback.stats()["refits"] > 0
 
 
 def test_a_thousand_classes():
@@ -152,20 +144,43 @@ def test_a_pass_without_gradients_is_left_alone(reference):
 @pytest.mark.filterwarnings("ignore:.*returned `None`")
 def test_skipped_steps():
     module = stepping(lambda m, x, y: m.loss(m(x), y) if y.sum() % 2 else None)
-    callback = EmbeddingSMOTE("head")
+    callback = EmbeddingSMOTE("head", refit=False)
     fit(callback, module)
     assert 0 < callback.stats()["synthetic_rows"].sum() < 19 * 64
 
 
+def test_the_labels_that_the_loss_gets_are_those_that_count():
+    callback = EmbeddingSMOTE()
+    fit(callback, stepping(lambda m, x, y: m.loss(m(x), 1 - y)))
+    assert callback.stats()["offset"].diff().item() == pytest.approx(2.94, abs=0.1)
+
+
+@pytest.mark.parametrize("refit", [True, False])
+@pytest.mark.parametrize("other_first", [True, False])
+def test_manual_optimisation_trains_alike(refit, other_first):
+    def step(module, x, y):
+        optimizer, logits = module.optimizers(), module(x)
+        optimizer.zero_grad()
+        losses = [module.loss(logits, y), 0 * module.encoder(x).sum()]
+        for loss in losses[:: -1 if other_first else 1]:
+            module.manual_backward(loss)
+        optimizer.step()
+
+    manual = stepping(step)
+    manual.automatic_optimization = False
+    fit(EmbeddingSMOTE("head", refit=refit), manual)
+    assert torch.equal(weights(manual), weights(fit(EmbeddingSMOTE("head", refit=refit))))
+    assert "manual_backward" not in vars(manual)
+
+
 STEPS = {
     "runs twice": lambda m, x, y: m.loss(m(x), y) + m.loss(m(-x), y),
-    "multiplied by 0.5": lambda m, x, y: m.loss(m(x) / 2, y),
-    "multiplied by 16": lambda m, x, y: m.loss(m(x).mul_(16), y),
+    "is scaled": lambda m, x, y: m.loss(m(x) / 2, y),
+    "scaled before the loss": lambda m, x, y: m.loss(m(x).mul_(16), y),
     "did not run": lambda m, x, y: m.loss(F.linear(m.encoder(x), m.head.weight), y),
     "does not depend": lambda m, x, y: m(x).detach().sum() + m.encoder(x).sum(),
     "labels have shape": lambda m, x, y: m.loss(m(x[:10]), y[:10]),
-    "other labels": lambda m, x, y: m.loss(m(x), y.roll(1)),
-    "does not take a softmax": lambda m, x, y: F.nll_loss(m(x), y),
+    "takes no softmax": lambda m, x, y: F.nll_loss(m(x), y),
 }
 
 
@@ -179,7 +194,7 @@ def test_a_step_that_would_give_a_wrong_result_is_refused(reason, outputs):
 
 
 def test_a_hidden_layer_is_refused_as_the_head():
-    with pytest.raises(ValueError, match="does not take a softmax"):
+    with pytest.raises(ValueError, match="passes through another layer"):
         fit(EmbeddingSMOTE("encoder.2"))
 
 
@@ -196,11 +211,9 @@ def test_set_ups_that_are_refused_before_the_first_batch():
         def training_step(self, dataloader_iter):
             raise AssertionError
 
-    manual, squashed = Module(), Module()
-    manual.automatic_optimization = False
+    squashed = Module()
     squashed.head = nn.Sequential(squashed.head, nn.Softmax(1))
     for module, reason in [
-        (manual, "manual optimisation"),
         (squashed, "ends in Softmax"),
         (Iterating(), "hides them"),
     ]:
@@ -213,7 +226,8 @@ def test_set_ups_that_are_refused_before_the_first_batch():
 @pytest.mark.parametrize(
     "bad",
     [
-        {"ratio": 2}, {"k": 0}, {"k": 33}, {"weight": -1}, {"rows": 1}, {"warmup": 0.5},
+        {"ratio": 2}, {"k": 0}, {"k": 33, "bank_size": 32},
+        {"weight": -1}, {"rows": 1}, {"warmup": 0.5},
         {"metric": "l1"}, {"clean": True}, {"loss": "focal"}, {"bank_size": 0}, {"seed": -1},
         {"loss": nn.CrossEntropyLoss(torch.ones(2))}, {"loss": it.LogitAdjustedLoss([9, 1])},
     ],

@@ -9,8 +9,9 @@ from imbtrain.callbacks.embedding import (
     EmbeddingBorderlineSMOTE,
     EmbeddingMixup,
     EmbeddingSMOTE,
+    EmbeddingSpread,
 )
-from imbtrain.callbacks.embedding.bank import Bank
+from imbtrain.embedding.bank import Bank
 from tests.support import blobs
 
 
@@ -20,13 +21,14 @@ def seeded(seed=0):
 
 def banked(x, y, size=32):
     bank = Bank(int(y.max()) + 1, size, x.shape[1]).to(x.device)
-    bank.add(x, y, step=0)
+    bank.add(x, y, torch.ones_like(x[:, 0]), step=0)
     return bank
 
 
 def draw(callback, bank, live, labels, target=None):
     target = torch.ones(bank.classes, device=live.device) if target is None else target
-    return callback.recipe.plan(bank, target, 4, seeded()).draw(2, live, labels)
+    recipe = callback.settings.recipe(callback.settings.synthetic_rows)
+    return recipe.plan(bank, target, 4, seeded()).draw(2, live, labels)
 
 
 def on_segments(rows, start, ends):
@@ -42,7 +44,7 @@ def test_bank_keeps_the_last_finite_rows_of_each_class(seed, device):
         rows = torch.randn(count, 1, generator=generator)
         rows[rows > 1] = torch.nan if step % 2 else torch.inf
         labels = torch.randint(4, (count,), generator=generator)
-        bank.add(rows.to(device), labels.to(device), step)
+        bank.add(rows.to(device), labels.to(device), torch.ones(count, device=device), step=step)
         for row, label in zip(rows, labels, strict=True):
             if label < 3 and row.isfinite():
                 expected[label].append(row.item())
@@ -82,7 +84,7 @@ def test_a_rows_own_copy_is_not_its_partner():
 def test_only_classes_in_both_the_batch_and_the_bank_are_made():
     x, y = blobs([10, 10, 10])
     bank = Bank(3, 32, 6)
-    bank.add(x[y != 1], y[y != 1], step=0)
+    bank.add(x[y != 1], y[y != 1], torch.ones(20), step=0)
     batch = draw(EmbeddingSMOTE(), bank, x[y != 0], y[y != 0])
     assert batch.labels.eq(2).all()
     assert batch.weights.eq(1).all()
@@ -195,3 +197,13 @@ def test_mixup_adds_the_variance_within_classes():
         draw(EmbeddingMixup(rows=2000, spread=factor), banked(x, y), x, y).rows for factor in (0, 2)
     )
     assert (spread - plain).std() == pytest.approx(2, abs=0.1)
+
+
+@pytest.mark.parametrize("spread", [1, 2])
+def test_a_lone_row_borrows_the_spread_of_the_other_classes(spread):
+    x, y = blobs([32, 1])
+    batch = draw(EmbeddingSpread(rows=20_000, spread=spread), banked(x, y), x, y)
+    rare, deviations = batch.rows[batch.labels[:, 0] == 1], x[y == 0] - x[y == 0].mean(0)
+    assert len(rare) == pytest.approx(10_000, abs=100)
+    torch.testing.assert_close(rare.mean(0), x[y == 1][0], atol=0.1, rtol=0)
+    torch.testing.assert_close(rare.std(0), spread * deviations.std(0), atol=0, rtol=0.1)

@@ -3,8 +3,7 @@
 import copy
 import csv
 import pickle
-import subprocess
-import sys
+from functools import partial
 
 import lightning as L
 import pytest
@@ -19,18 +18,22 @@ from torch.utils.data import DataLoader
 import imbtrain as it
 from imbtrain.callbacks.embedding import EmbeddingADASYN, EmbeddingMixup, EmbeddingSMOTE
 from tests.embedding.support import METHODS, Module, fit, loader, weights
-from tests.support import ROOT, PlainModule, quiet_trainer
+from tests.support import PlainModule, quiet_trainer, torchrun
 
 
-def everything():
-    return EmbeddingADASYN("head", clean="tomek", guard=True, metric="cosine")
+def everything(head="head", refit=True):
+    return EmbeddingADASYN(head, clean="tomek", guard=True, metric="cosine", refit=refit)
 
 
 def adjusted(logits, y):
     return F.cross_entropy(logits + torch.tensor([0, -1.0], device=y.device), y)
 
 
-@pytest.mark.parametrize("make", [everything, EmbeddingMixup])
+def adjusted_evenly(logits, y):
+    return F.cross_entropy(logits + torch.linspace(0, -1, logits.shape[1]), y)
+
+
+@pytest.mark.parametrize("make", [everything, partial(EmbeddingMixup, refit=False)])
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "64-true", "16-mixed"])
 def test_precisions(make, precision, device):
     if precision == "64-true" and device.type == "mps":
@@ -42,7 +45,7 @@ def test_precisions(make, precision, device):
     module = fit(callback, steps=33, accelerator=device.type, devices=1, **options)
     assert weights(module).isfinite().all()
     assert callback.stats()["offset"].diff().item() == pytest.approx(-2.94, abs=0.15)
-    assert callback._state.mix.balance(1)[-1].item() == pytest.approx(1, abs=0.05)
+    assert callback._criterion.oversampler.mix.scale.item() == pytest.approx(1, abs=0.05)
 
 
 def test_a_losss_offset_is_read_under_autocast():
@@ -61,9 +64,9 @@ def test_accumulation_and_clipping_cover_the_synthetic_loss():
             super().optimizer_step(*args)
             self.grads.append(torch.cat([p.grad.flatten() for p in self.parameters()]))
 
-    single = torch.stack(fit(EmbeddingSMOTE(), Recording()).grads).view(5, 4, -1).mean(1)
+    single = torch.stack(fit(EmbeddingSMOTE(refit=False), Recording()).grads).view(5, 4, -1).mean(1)
     options = {"accumulate_grad_batches": 4, "gradient_clip_val": 0.01}
-    clipped = torch.stack(fit(EmbeddingSMOTE(), Recording(), steps=5, **options).grads)
+    clipped = torch.stack(fit(EmbeddingSMOTE(refit=False), Recording(), steps=5, **options).grads)
     torch.testing.assert_close(clipped, 0.01 * F.normalize(single))
 
 
@@ -72,7 +75,7 @@ def test_an_optimiser_that_repeats_the_step():
         def configure_optimizers(self):
             return torch.optim.LBFGS(self.parameters(), lr=0.1, max_iter=3)
 
-    callback = EmbeddingSMOTE()
+    callback = EmbeddingSMOTE(refit=False)
     fit(callback, Searching(), steps=5)
     assert callback.stats()["synthetic_rows"].sum() == 4 * 64
 
@@ -104,7 +107,7 @@ def test_compiled_modules_train_alike_without_recompiling(whole):
 
 
 def test_the_learning_rate_finder_leaves_the_callback_fresh(tmp_path):
-    callback = EmbeddingSMOTE("head")
+    callback = EmbeddingSMOTE("head", refit=False)
     finder = LearningRateFinder(num_training_steps=20, max_lr=0.1)
     fit([callback, finder], default_root_dir=tmp_path)
     assert callback.stats()["synthetic_rows"].sum() == 19 * 64
@@ -124,7 +127,7 @@ def test_the_other_import_path():
     assert torch.equal(weights(legacy), weights(fit(EmbeddingSMOTE())))
 
 
-@pytest.mark.parametrize("make", [*METHODS, everything])
+@pytest.mark.parametrize("make", [*METHODS, everything, partial(everything, refit=False)])
 @pytest.mark.parametrize("stop", [5, 25])
 def test_a_resumed_run_equals_an_unbroken_one(make, stop, tmp_path):
     data, unbroken, resumed = loader((290, 30)), make(), make()
@@ -185,18 +188,22 @@ def test_validation_sees_no_offset_and_calibration_undoes_the_mix():
     assert calibrate.probabilities(logits)[:, 1].mean() == pytest.approx(0.05, abs=0.005)
 
 
-@pytest.mark.parametrize("make", [everything, lambda: EmbeddingSMOTE(clean="enn"), EmbeddingMixup])
-def test_steps_never_wait_on_the_host_and_do_not_loop_over_classes(make):
+@pytest.mark.parametrize("make", [everything, partial(EmbeddingSMOTE, clean="enn"), *METHODS[-2:]])
+@pytest.mark.parametrize(
+    ("refit", "criterion"), [(True, None), (False, None), (True, adjusted_evenly)]
+)
+def test_steps_never_wait_on_the_host_and_do_not_loop_over_classes(make, refit, criterion):
     class Counter(TorchDispatchMode, L.Callback):
-        """Sees the operators of a whole period of steps, except the optimiser's."""
+        """Sees the operators of the steps between two updates of the bank."""
 
         def on_train_batch_start(self, trainer, *_):
-            if trainer.global_step == 16:
+            if trainer.global_step == 17:
                 self.ops = []
                 self.__enter__()
 
-        def on_train_end(self, *_):
-            self.__exit__(None, None, None)
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == trainer.max_steps:
+                self.__exit__(None, None, None)
 
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             masked = "index" in op.__name__ and isinstance(args[1], list | tuple)
@@ -212,14 +219,22 @@ def test_steps_never_wait_on_the_host_and_do_not_loop_over_classes(make):
     counts = []
     for classes, size in [(30, 32), (300, 64)]:
         counter, batches = Counter(), list(loader([1200 // classes] * classes, size))[:17]
-        fit([counter, make()], Plain(classes), DataLoader(batches * 2, None), steps=33)
+        fit(
+            [counter, make(head="head", refit=refit)],
+            Plain(classes, criterion),
+            DataLoader(batches * 2, None),
+            steps=32,
+        )
         assert not [op for op, waits in counter.ops if waits]
         counts.append(len(counter.ops))
     assert counts[0] == counts[1]
 
 
 def test_figures_are_logged(tmp_path):
-    callback, logger = EmbeddingSMOTE("head", clean="enn"), CSVLogger(tmp_path)
+    callback, logger = (
+        EmbeddingSMOTE("head", clean="enn", refit=False, bank_size=32),
+        CSVLogger(tmp_path),
+    )
     module = fit(callback, logger=logger, log_every_n_steps=10)
     with (tmp_path / "lightning_logs/version_0/metrics.csv").open() as file:
         first, *_, last = csv.DictReader(file)
@@ -229,7 +244,7 @@ def test_figures_are_logged(tmp_path):
     assert last["synthetic_rows"] + last["cleaned_rows"] == 19 * 64
     assert last["cleaned_rows"] > 0
     assert last["bank_fill"] == 1
-    assert 4 <= last["bank_age"] <= 16
+    assert 0 <= last["bank_age"] <= 16
     assert module.trainer.callback_metrics["embedding/head/bank_fill"] == 1
 
 
@@ -237,7 +252,7 @@ def test_figures_are_logged(tmp_path):
 def test_the_plot_shows_real_and_synthetic_rows(method):
     from matplotlib.figure import Figure
 
-    callback = method(rows=50)
+    callback = method(rows=50, bank_size=32)
     with pytest.raises(ValueError, match=r"Call trainer\.fit first"):
         callback.plot()
     fit(callback)
@@ -248,11 +263,15 @@ def test_the_plot_shows_real_and_synthetic_rows(method):
 
 
 def test_two_processes_of_which_one_sees_no_rare_row(tmp_path):
-    command = [sys.executable, "-m", "tests.embedding.two_ranks", str(tmp_path)]
-    subprocess.run(command, cwd=ROOT, check=True, timeout=300)
+    torchrun("tests.embedding.two_ranks", tmp_path)
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2))
     assert torch.equal(first["weights"], second["weights"])
     assert torch.equal(first["offset"], second["offset"])
     assert first["offset"].diff().item() == pytest.approx(-2.94, abs=0.05)
-    assert first["synthetic_rows"][1] == 0 < second["synthetic_rows"][1]
+    assert first["bank_fill"][1] == 0 < first["synthetic_rows"][1]
+    assert first["refits"] == second["refits"] > 0
     assert torch.equal(first["resumed"], first["weights"])
+    for own, other in zip(first["loops"], second["loops"], strict=True):
+        assert torch.equal(own["weights"], other["weights"])
+        assert own["recalls"].min() > 0.6
+    assert "heads differ" in first["around DDP"]

@@ -1,5 +1,6 @@
 """What released versions stored still opens, scores alike and resumes. Never rewrite the files."""
 
+import math
 import shutil
 from pathlib import Path
 
@@ -56,11 +57,29 @@ def test_a_checkpoint_gives_its_probabilities_and_costs(stored, expected):
     assert calibrate.costs == it.CostMatrix.binary(fp=1, fn=20)
 
 
-@pytest.mark.parametrize("name", ["oversampled", "refreshed"])
-def test_a_checkpoint_resumes_as_the_unbroken_run_went_on(stored, expected, name):
-    module = fit(*FITS[name](), resume=stored / f"{name}.ckpt")
-    torch.testing.assert_close(module.batches, expected[name]["batches"])
-    torch.testing.assert_close(module(X), expected[name]["logits"], atol=1e-4, rtol=1e-4)
+def test_a_checkpoint_resumes_as_the_unbroken_run_went_on(stored, expected):
+    module = fit(*FITS["refreshed"](), resume=stored / "refreshed.ckpt")
+    torch.testing.assert_close(module.batches, expected["refreshed"]["batches"])
+    torch.testing.assert_close(module(X), expected["refreshed"]["logits"], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("head", ["head", None])
+def test_oversampling_resumes_with_its_bank_and_counts(stored, expected, head, tmp_path):
+    """The method has changed since format 1, so the weights go another way from there."""
+    checkpoint = torch.load(stored / "oversampled.ckpt")
+    state = checkpoint["callbacks"].pop("EmbeddingSMOTE('head')")
+    checkpoint["callbacks"][f"EmbeddingSMOTE({head!r})"] = state
+    torch.save(checkpoint, tmp_path / "resumed.ckpt")
+    callback = it.EmbeddingSMOTE(head, bank_size=1000)
+    module = fit([callback], FITS["oversampled"]()[1], resume=tmp_path / "resumed.ckpt")
+    torch.testing.assert_close(module.batches, expected["oversampled"]["batches"])
+
+    (old,), new = state["ranks"], callback._criterion.oversampler
+    assert new.step == module.global_step
+    banked = old["bank.rows"][:-1][old["bank.rows"][:-1].any(1)]
+    assert (banked[:, None] == new.bank.contents()[0]).all(2).any(1).all()
+    assert new.mix.counts.sum() == pytest.approx(25 * module.global_step, rel=0.02)
+    assert new.offset.diff().item() == pytest.approx(math.log(0.25), abs=0.05)
 
 
 def test_a_streams_checkpoint_resumes_one_batch_on(stored, expected):

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from imbtrain.callbacks.embedding.bank import Bank
+from imbtrain.embedding.bank import Bank
 from imbtrain.functional.rules import uniform
 
 
@@ -42,7 +42,7 @@ class Recipe(Protocol):
         """Make the random draws for ``steps`` steps at once. The bank stays as it is meanwhile."""
 
 
-def spread_draws(
+def stratified_draws(
     shape: tuple[int, int], generator: torch.Generator, device: torch.device
 ) -> Tensor:
     """For each step, one draw from each of ``shape[1]`` equal parts of (0, 1]."""

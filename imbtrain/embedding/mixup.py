@@ -1,4 +1,4 @@
-"""Synthetic rows between live rows of any two classes, with their labels blended too."""
+"""Synthetic rows between rows of any two classes, with their labels blended too."""
 
 from dataclasses import dataclass
 
@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from imbtrain.callbacks.embedding.bank import Bank, class_sizes
-from imbtrain.callbacks.embedding.plans import Synthetic, pick, spread_draws
+from imbtrain.embedding.bank import Bank, class_sizes
+from imbtrain.embedding.plans import Synthetic, pick, stratified_draws
 from imbtrain.functional import rules
 
 
@@ -23,7 +23,7 @@ class MixupRecipe:
 
 
 class MixupPlan:
-    """Every parent is live: the gain comes from the gradient that reaches them all."""
+    """All of a row's parents are among the rows given, so gradients can reach each."""
 
     def __init__(
         self, recipe: MixupRecipe, target: Tensor, steps: int, generator: torch.Generator
@@ -33,7 +33,7 @@ class MixupPlan:
         draws = 1 - rules.uniform((steps, 3, recipe.rows), generator, device)
         gaps = draws[:, 0]
         shares = torch.stack([1 - gaps, gaps], 2)
-        leading = spread_draws(shape, generator, device)
+        leading = stratified_draws(shape, generator, device)
         self.draws = list(zip(leading, draws[:, 1:].flatten(1), gaps, shares, strict=True))
         self.none = torch.zeros(recipe.rows, dtype=torch.bool, device=device)
         self.real = F.pad(torch.ones_like(target), (0, 1))

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from imbtrain.callbacks.embedding.bank import Bank, class_sizes
-from imbtrain.callbacks.embedding.neighbourhood import Metric, Neighbourhood
-from imbtrain.callbacks.embedding.plans import Synthetic, pick, spread_draws
+from imbtrain.embedding.bank import Bank, class_sizes
+from imbtrain.embedding.neighbourhood import Metric, Neighbourhood
+from imbtrain.embedding.plans import Synthetic, pick, stratified_draws
 from imbtrain.functional import rules
 
 Cleaning: TypeAlias = Literal["enn", "tomek"]
@@ -35,11 +35,7 @@ class SmoteRecipe:
 
 
 class SmotePlan:
-    """Anchors are live rows, at the target mix of the classes that the batch and the bank share.
-
-    A banked anchor would pass no gradient to the encoder, which would then be pushed by the common
-    classes alone.
-    """
+    """Anchors are the rows given, at the target mix of the classes that the bank holds too."""
 
     def __init__(
         self,
@@ -58,7 +54,7 @@ class SmotePlan:
         ranks = torch.arange(k, device=device)
         ranks = rules.draw_partners(ranks.expand(*shape, k, k), generator, ranks + 1)
         gaps = rules.uniform((*shape, 1), generator, device)
-        self.draws = list(zip(spread_draws(shape, generator, device), ranks, gaps, strict=True))
+        self.draws = list(zip(stratified_draws(shape, generator, device), ranks, gaps, strict=True))
         self.none = torch.zeros(recipe.rows, dtype=torch.bool, device=device)
         judges = recipe.anchor_rule or recipe.guard or recipe.clean
         self.around = Neighbourhood(bank, recipe.metric, RIVALS if judges else 0, generator)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from imbtrain.callbacks.embedding.bank import Bank
+from imbtrain.embedding.bank import Bank
 from imbtrain.functional import rules
 
 Metric: TypeAlias = Literal["euclidean", "cosine"]

@@ -30,6 +30,7 @@ class Bank(nn.Module):
             )
         self.classes, self.size, self.width = classes, size, width
         self.rows = nn.Buffer(torch.zeros(classes * size + 1, width, dtype=torch.float32))
+        self.weights = nn.Buffer(torch.zeros(classes * size + 1, dtype=torch.float32))
         self.steps = nn.Buffer(torch.zeros(classes * size + 1, dtype=torch.long))
         self.written = nn.Buffer(torch.zeros(classes, dtype=torch.long))
 
@@ -52,10 +53,15 @@ class Bank(nn.Module):
         """Steps since each slot was written, ``(C, size)``."""
         return step - self.steps[:-1].view(self.classes, self.size)
 
-    def add(self, rows: Tensor, labels: Tensor, step: int) -> None:
-        """Keep the last rows of each class. A label of ``C`` or a non-finite row is passed over."""
+    def contents(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The rows, their labels and their weights. Unlike the other methods, this waits."""
+        slots = self.occupied.flatten().nonzero()[:, 0]
+        return self.rows[slots], slots // self.size, self.weights[slots]
+
+    def add(self, rows: Tensor, labels: Tensor, weights: Tensor, *, step: int) -> None:
+        """Keep the last rows of each class, but none of no weight or that is not finite."""
         rows = rows.float()
-        labels = labels.where(rows.sum(1).isfinite(), self.classes)
+        labels = labels.where((weights > 0) & (rows.sum(1) + weights).isfinite(), self.classes)
         counts = class_sizes(labels, self.classes).long()
         ordered, order = labels.sort(stable=True)
         from_end = counts.cumsum(0)[ordered] - torch.arange(len(labels), device=labels.device)
@@ -67,6 +73,7 @@ class Bank(nn.Module):
         # The spare slot sorts last, so a batch far larger than the bank is not copied whole.
         slots, kept = slots.topk(min(len(slots), len(self.rows) - 1), largest=False, sorted=False)
         self.rows.index_copy_(0, slots, rows.index_select(0, order[kept]))
+        self.weights.index_copy_(0, slots, weights.index_select(0, order[kept]))
         self.rows[-1] = 0
         self.steps.index_fill_(0, slots, step)
 

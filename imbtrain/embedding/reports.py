@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from imbtrain.callbacks.embedding.oversampler import Oversampler
 from imbtrain.checks import as_labels
+from imbtrain.embedding.oversampler import Oversampler
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,6 +22,7 @@ def summarise(stats: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
     figures = {
         "synthetic_rows": rows.sum(),
         "cleaned_rows": stats["cleaned_rows"].sum(),
+        "refits": stats["refits"],
         "bank_fill": fill.mean(),
         "bank_age": (stats["bank_age"] * fill).sum() / fill.sum(),
     }
@@ -42,12 +43,16 @@ def plot_embeddings(
         shown = seen[torch.linspace(0, len(seen) - 1, PLOTTED_CLASSES).round().long()].unique()
     else:
         shown = as_labels(classes, "classes", num_classes=bank.classes).to(state.device)
-    wanted = torch.zeros_like(state.target).index_fill_(0, shown, 1) * (bank.fill > 0)
+    wanted = torch.zeros_like(state.offset).index_fill_(0, shown, 1) * (bank.fill > 0)
     slots = bank.occupied & wanted.bool()[:, None]
     real, labels = bank.rings[slots], slots.nonzero()[:, 0]
     if len(real) < 2:
         raise ValueError(f"The bank holds too few rows of classes {shown.tolist()} to draw.")
-    batch = state.recipe.plan(bank, wanted, 1, state.generator()).draw(0, real, labels)
+    batch = (
+        state.settings.recipe(state.settings.synthetic_rows or 64)
+        .plan(bank, wanted, 1, state.generator())
+        .draw(0, real, labels)
+    )
     kept = batch.weights.any(1)
 
     real, labels, made, made_labels = (

@@ -1,0 +1,1 @@
+"""imbtrain in other libraries' training loops. Each module needs its own extra."""
