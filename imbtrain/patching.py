@@ -6,6 +6,7 @@ that is added after compiling.
 
 import inspect
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 
@@ -20,14 +21,19 @@ class MethodPatch:
         self.module, self.name, self.original = module, name, getattr(module, name)
         self.is_applied = False
 
-        def method(*args: Any, **kwargs: Any) -> Any:
+        def method(owner: Any, *args: Any, **kwargs: Any) -> Any:
+            if owner is not module:  # a copy that was taken while the patch was on
+                return getattr(type(owner), name)(owner, *args, **kwargs)
             if self.is_applied:
                 return around(self.original, *args, **kwargs)
             return self.original(*args, **kwargs)
 
         # Lightning reads the signature of a step through one __wrapped__.
-        vars(method).update(patch=self, __wrapped__=inspect.unwrap(self.original))
-        self._method, self._is_stacked = method, False
+        plain = inspect.unwrap(self.original)
+        vars(method).update(patch=self, __wrapped__=getattr(plain, "__func__", plain))
+        # Bound and named, so that deepcopy and pickle give the copy a method of its own.
+        method.__name__ = name
+        self._method, self._is_stacked = MethodType(method, module), False
 
     def apply(self) -> "MethodPatch":
         if not self._is_stacked:

@@ -136,6 +136,10 @@ class EmbeddingOversampling(Callback):
         if self._criterion is not self._attachment.criterion:
             self._criterion = self._attachment.criterion
             self._check_heads_apart(trainer)
+        is_last = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
+        is_last &= trainer.current_epoch + 1 == trainer.max_epochs
+        if is_last or 0 < trainer.max_steps <= trainer.global_step:
+            self._finish(trainer)  # before the last validation and checkpoint
         state, period = self._attachment.state, trainer.log_every_n_steps
         if state is not None and period and state.step % period == 0:
             self._log(trainer)
@@ -144,11 +148,14 @@ class EmbeddingOversampling(Callback):
         self._patches.close()  # a module that skips the rest of an epoch skips on_train_batch_end
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._finish(trainer)
+        self._log(trainer)
+
+    def _finish(self, trainer: Any) -> None:
         # Averaged weights are about to take the place of those that made the bank.
         kinds = {kind.__name__ for callback in trainer.callbacks for kind in type(callback).__mro__}
         if self._attachment and kinds.isdisjoint({"WeightAveraging", "StochasticWeightAveraging"}):
             self._attachment.finish()
-        self._log(trainer)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._patches.close()

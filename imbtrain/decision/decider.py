@@ -53,16 +53,21 @@ class Decider(nn.Module):
         options = named | ({} if cost_by_action is None else {"cost_by_action": cost_by_action})
         self(*inputs, **options)  # an exported graph has no checks, so run them once now
 
-        # Export would fix a size of 1 for good, so it sees the first row twice.
-        shapes, rows = torch.export.ShapesCollection(), torch.export.Dim.DYNAMIC
-        args = tuple(tensor[[0, 0]] for tensor in inputs)
-        kwargs = {name: tensor[[0, 0]] for name, tensor in options.items()}
-        for tensor in (*args, *kwargs.values()):
+        shapes, dim = torch.export.ShapesCollection(), torch.export.Dim
+
+        def example(tensor: Tensor, may_be_sequence: bool = True) -> Tensor:
+            """Export would fix a size of 1 for good, so it sees a row or a lone token twice."""
             is_table = tensor.ndim == 2 and tensor.is_floating_point()
-            has_length = (
-                tensor.ndim > 1 and not is_table and tensor is not kwargs.get("cost_by_action")
-            )
-            shapes[tensor] = {0: rows} | ({1: torch.export.Dim.AUTO} if has_length else {})
+            has_length = may_be_sequence and tensor.ndim > 1 and not is_table
+            tensor = tensor[[0, 0]]
+            if has_length and tensor.shape[1] == 1 and is_text:
+                tensor = tensor[:, [0, 0]]
+            shapes[tensor] = {0: dim.DYNAMIC} | ({1: dim.AUTO} if has_length else {})
+            return tensor
+
+        is_text = "input_ids" in named  # other axes of 1 may be a channel or a column
+        args = tuple(map(example, inputs))
+        kwargs = {name: example(tensor, name in named) for name, tensor in options.items()}
         twin = self._taking(kwargs)
         dynamic = shapes.dynamic_shapes(twin, args, kwargs)
         program = torch.export.export(twin, args, kwargs, dynamic_shapes=dynamic, strict=False)

@@ -244,6 +244,8 @@ class Attachment:
             path.check(str(self.name), batch.outputs)
             state.mix.one_vs_rest = path.is_one_vs_rest(batch.outputs)
             self._is_checked = True
+        if path.tempered:  # a teacher moves the border, as blends do
+            state.mix.blends.add_(1)
         return labels, *path.forces(state.neutral_logits, batch.outputs)
 
     @staticmethod

@@ -119,7 +119,7 @@ class EmbeddingLoss(nn.Module):
             weights: An importance weight for each row.
         """
         is_step = self.training and torch.is_grad_enabled()
-        if is_step and self.oversampler is None and self._saved:
+        if self.oversampler is None and self._saved:
             self.prepare(embeddings)
         if is_step and self.oversampler is not None:
             self._check_ranks_agree(self.oversampler.step)
@@ -146,8 +146,7 @@ class EmbeddingLoss(nn.Module):
 
     def finish(self) -> None:
         """Refit the head to the bank for the last time. Call it when training is over."""
-        if self.oversampler is not None or self._saved:
-            self._started().finish()
+        self._started().finish()
 
     def stats(self) -> dict[str, Tensor]:
         """This rank's figures for each class, ``(C,)``, and the number of ``refits`` kept.
@@ -206,7 +205,10 @@ class EmbeddingLoss(nn.Module):
 
     def _started(self) -> Oversampler:
         if self.oversampler is None and not self._saved:
-            raise ValueError("EmbeddingLoss has seen no batch. Train with it first.")
+            raise ValueError(
+                "EmbeddingLoss has seen no batch. It learns only in training mode, with gradients: "
+                "call its train(), also if the rest of the model stays in evaluation mode."
+            )
         return self.prepare(next(self.head.parameters(), torch.empty(0)).detach())
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

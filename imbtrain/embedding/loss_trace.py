@@ -20,6 +20,8 @@ from imbtrain.seeding import forked_generators
 _CERTAIN = 15.0  # a logit this far from 0 leaves nothing of the push, under any usual offset
 _KEEP_ROWS = {"view", "reshape", "flatten", "contiguous", "clone", "float", "to"}
 _SCALE = {"mul", "mul_", "div", "div_", "__rmul__"}
+_SQUASH = {"softmax", "log_softmax", "logsumexp", "exp", "sigmoid", "log_sigmoid", "softplus"}
+_SQUASH |= {"cross_entropy", "binary_cross_entropy_with_logits"}
 _PLAIN = {"reduction": "mean", "label_smoothing": 0.0, "reduce": None}
 
 
@@ -33,6 +35,13 @@ class _Call(NamedTuple):
     @property
     def name(self) -> str:
         return self.function.__name__
+
+    @property
+    def is_scaling(self) -> bool:
+        """Whether it multiplies or divides all values by one number, other than a sign."""
+        factors = [a for a in self.args if not (isinstance(a, Tensor) and a.numel() > 1)]
+        is_sign = any(not isinstance(a, Tensor) and a in (1, -1) for a in factors)
+        return self.name in _SCALE and len(factors) == 1 and not is_sign
 
 
 class LossTrace(TorchFunctionMode):
@@ -86,6 +95,25 @@ class LossPath:
             return labels, options.get("ignore_index", IGNORE_INDEX)
         return None
 
+    @cached_property
+    def squashings(self) -> list[tuple[_Call, bool]]:
+        """Each softmax or sigmoid of the logits, and whether they were scaled before it."""
+        is_scaled, found = {id(self.logits): False}, []
+        for call in self.calls:
+            if states := [is_scaled[id(t)] for t in call.inputs if id(t) in is_scaled]:
+                if call.name in _SQUASH:
+                    found.append((call, all(states)))
+                else:
+                    is_scaled |= dict.fromkeys(
+                        map(id, call.outputs), all(states) or call.is_scaling
+                    )
+        return found
+
+    @property
+    def tempered(self) -> list[_Call]:
+        """Those at a temperature, as in distillation. They tell nothing of a row's class."""
+        return [call for call, is_scaled in self.squashings if is_scaled]
+
     def gradients(self, probes: Tensor) -> Tensor:
         """The loss's gradient where every row has each of ``probes``, ``(P, C)``: ``(P, N, C)``."""
         shape, count = self.logits.shape, self.logits.numel() // probes.shape[1]
@@ -120,12 +148,8 @@ class LossPath:
         layers = (t for call in self.calls for t in call.inputs if isinstance(t, nn.Parameter))
         if any(weight.ndim > 1 for weight in layers):
             raise ValueError(f"The output of {head!r} passes through another layer. {remedy}")
-        first = next((call for call in self.calls if call.name not in _KEEP_ROWS), None)
-        readers = [call for call in self.calls if any(t is self.logits for t in call.inputs)]
-        if first and first.name in _SCALE and (len(readers) == 1 or first.name.endswith("_")):
-            factors = [t for t in first.inputs if t.numel() > 1]
-            if len(factors) == 1:
-                raise ValueError(f"The output of {head!r} is scaled before the loss. {remedy}")
+        if self.squashings and len(self.tempered) == len(self.squashings):
+            raise ValueError(f"The output of {head!r} is scaled before the loss. {remedy}")
         ends = torch.linspace(-1, 1, max(outputs, 2))[-outputs:].to(self.logits.device)
         rising, falling = self.gradients(torch.stack([ends, -ends]))
         if rising.any() and rising.equal(falling):
@@ -137,7 +161,8 @@ class LossPath:
         def replaced(tensor: Tensor) -> Tensor:
             return values[id(tensor)] if id(tensor) in values else tensor.detach()
 
-        for call in self.calls:
+        held = set(map(id, self.tempered))
+        for call in (call for call in self.calls if id(call) not in held):
             args, kwargs = tree_map_only(Tensor, replaced, (call.args, call.kwargs))
             if call.outputs[0] is call.inputs[0] and id(call.inputs[0]) not in values:
                 args = (args[0].clone(), *args[1:])  # the step's own tensor must not be written to

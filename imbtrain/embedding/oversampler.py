@@ -208,13 +208,17 @@ class Oversampler(nn.Module):
                 masses = masses * (self.log_target.exp() / bank.fill)[labels]
                 masses = masses / masses.mean()
             real = self._scored(rows, labels[:, None], masses[:, None])
-            if ranks.summed(self.mix.blends) and layer.bias is not None:
+            has_blends = bool(ranks.summed(self.mix.blends))
+            if has_blends and layer.bias is not None:
                 self._undo_blending(layer, real)
             synthetic, size = (
                 self._pool(bank, rows, labels, generator),
                 self.settings.synthetic_rows,
             )
             new = refit.refitted(layer, self.start, real, synthetic, size, generator)
+            if len(new) > 1:  # the fit knows nothing of a class that only blends have shown
+                is_known = (bank.fill > 0) | (self.mix.counts == 0) | (not has_blends)
+                new = new.where(is_known[:, None], refit.weights_of(layer))
             is_kept = not refit.is_worse(new, refit.weights_of(layer), fresh)
             outcome = ranks.of_first_rank(torch.cat([new.flatten(), new.new_full((1,), is_kept)]))
         if outcome[-1]:
@@ -222,7 +226,7 @@ class Oversampler(nn.Module):
             self.refits += 1
 
     def _undo_blending(self, layer: nn.Linear, real: refit.Scored) -> None:
-        """Mixup's blends draw a rare class towards the common ones, which no count shows.
+        """Mixup's blends, or a teacher, move the classes' borders in a way that no count shows.
 
         So the head is balanced on pure rows. The offset takes the change back, or training would.
         """

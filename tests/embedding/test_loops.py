@@ -119,3 +119,13 @@ def test_a_batch_of_nan_leaves_a_usable_head():
 def test_bad_targets_are_refused(target, reason):
     with pytest.raises(ValueError, match=reason):
         it.EmbeddingLoss(nn.Linear(5, 3))(torch.randn(4, 5), target)
+
+
+def test_a_reloaded_loss_validates_alike_and_one_that_never_trained_says_so():
+    (module, criterion), (x, y) = finished(loader()), loader().dataset.tensors
+    rows, twin = module.encoder(x), it.EmbeddingLoss(module.head).eval()
+    twin(rows, y)
+    with pytest.raises(ValueError, match="only in training mode"):
+        twin.finish()
+    twin.load_state_dict(criterion.state_dict())
+    assert twin(rows, y) == criterion.eval()(rows, y)

@@ -177,6 +177,7 @@ STEPS = {
     "runs twice": lambda m, x, y: m.loss(m(x), y) + m.loss(m(-x), y),
     "is scaled": lambda m, x, y: m.loss(m(x) / 2, y),
     "scaled before the loss": lambda m, x, y: m.loss(m(x).mul_(16), y),
+    "output of 'head' is scaled": lambda m, x, y: m.loss(30 * (m(x) - 0.1 * y[:, None]), y),
     "did not run": lambda m, x, y: m.loss(F.linear(m.encoder(x), m.head.weight), y),
     "does not depend": lambda m, x, y: m(x).detach().sum() + m.encoder(x).sum(),
     "labels have shape": lambda m, x, y: m.loss(m(x[:10]), y[:10]),

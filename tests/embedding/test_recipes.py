@@ -128,3 +128,16 @@ def test_rows_of_no_weight_teach_nothing():
 
     first, second = (trained(lambda *args, junk=junk: step(*args, junk))[0] for junk in (0, 2))
     assert torch.equal(first, second)
+
+
+@pytest.mark.parametrize("teachers_prior", [0, LOG_PRIOR], ids=["balanced", "natural"])
+def test_distillation_ends_balanced_whatever_the_teachers_mix(teachers_prior, plain):
+    x, y = blobs([3000] * 3, spread=0.6)
+    centres = torch.stack([x[y == label].mean(0) for label in range(3)])
+
+    def step(module, x, y):
+        teacher, logits = teachers_prior - torch.cdist(x, centres).square() / 2, module(x)
+        gap = F.kl_div((logits / 4).log_softmax(1), (teacher / 4).softmax(1), reduction="batchmean")
+        return 0.1 * F.cross_entropy(logits, y) + 0.9 * 16 * gap
+
+    torch.testing.assert_close(trained(step)[0], plain, atol=0.1, rtol=0)

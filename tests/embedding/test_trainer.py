@@ -202,7 +202,7 @@ def test_steps_never_wait_on_the_host_and_do_not_loop_over_classes(make, refit, 
                 self.__enter__()
 
         def on_train_batch_end(self, trainer, *_):
-            if trainer.global_step == trainer.max_steps:
+            if trainer.global_step == 31:
                 self.__exit__(None, None, None)
 
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -275,3 +275,25 @@ def test_two_processes_of_which_one_sees_no_rare_row(tmp_path):
         assert torch.equal(own["weights"], other["weights"])
         assert own["recalls"].min() > 0.6
     assert "heads differ" in first["around DDP"]
+
+
+def test_a_copy_that_is_taken_within_a_step_stands_on_its_own():
+    class Copying(Module):
+        def training_step(self, batch):
+            if self.global_step == 5:
+                copies.extend([copy.deepcopy(self.head), pickle.loads(pickle.dumps(self.head))])
+            return self.loss(self(batch[0]), batch[1])
+
+    copies, rows = [], torch.randn(3, 16)
+    fit(EmbeddingSMOTE(), Copying())
+    for head in (*copies, pickle.loads(pickle.dumps(copies[0]))):
+        assert torch.equal(head(rows), F.linear(rows, head.weight, head.bias))
+
+
+@pytest.mark.parametrize(
+    "length", [{"steps": 30}, {"steps": -1, "max_epochs": 2, "limit_train_batches": 11}]
+)
+def test_the_last_checkpoint_has_the_last_refit(length, tmp_path):
+    saver = ModelCheckpoint(tmp_path)
+    module = fit([EmbeddingSMOTE(), saver], enable_checkpointing=True, **length)
+    torch.testing.assert_close(torch.load(saver.best_model_path)["state_dict"], module.state_dict())

@@ -36,7 +36,10 @@ def test_the_callbacks_need_no_arguments_and_the_result_exports(name, tmp_path):
     shares = decider(**inputs_of(validation))["probabilities"].mean(0)
     torch.testing.assert_close(shares, torch.tensor([450, 45, 17]) / 512, atol=0.003, rtol=0)
 
-    torch.export.save(decider.export(**inputs_of(texts([1]))), tmp_path / "decider.pt2")
+    torch.export.save(
+        decider.export(**{name: part[:, :1] for name, part in inputs_of(texts([1])).items()}),
+        tmp_path / "decider.pt2",
+    )
     program = torch.export.load(tmp_path / "decider.pt2").module()
     for rows in (texts([1], length=4), texts([5, 5, 5], length=23)):
         torch.testing.assert_close(program(**inputs_of(rows)), decider(**inputs_of(rows)))
