@@ -143,7 +143,6 @@ def main():
     parser.add_argument("--methods", nargs="+", default=list(METHODS)[1:])
     parser.add_argument("--steps", type=int, default=STEPS)
     args = parser.parse_args()
-    torch.set_num_threads(1)
     seconds_of("mlp", ["none", *args.methods], 20)  # imports what is loaded late
     print_header("Case", "Step without, ms", *args.methods)
     for case in args.cases:

@@ -3,6 +3,7 @@ extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme = "furo"
 html_title = "imbtrain"
 myst_heading_anchors = 4
+autodoc_mock_imports = ["accelerate", "transformers"]  # optional
 autodoc_typehints = "none"
 autodoc_member_order = "bysource"
 autodoc_inherit_docstrings = False
