@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from imbtrain.callbacks.base import Callback
-from imbtrain.functional.weights import check_range
+from imbtrain.functional.tensors.weights import check_range
 from imbtrain.losses import Loss
 
 

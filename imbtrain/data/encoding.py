@@ -14,7 +14,7 @@ from torch import Tensor
 
 from imbtrain.data.table import Table, name_key
 from imbtrain.data.values import Column
-from imbtrain.functional.columns import two_valued_columns
+from imbtrain.functional.resampling.columns import two_valued_columns
 
 MAX_LEVELS = 128
 MAX_SPARSE_COLUMNS = 100_000

@@ -21,9 +21,9 @@ from imbtrain.checks import (
 )
 from imbtrain.decision.base import FullPrecision
 from imbtrain.devices import cpu_fallback, moved, moved_like
-from imbtrain.functional.calibration import fit_calibration
-from imbtrain.functional.monotone import BentLine, bend, fit_bent_line
-from imbtrain.functional.weights import as_amounts, as_shares, as_weights, widened
+from imbtrain.functional.calibration.monotone import BentLine, bend, fit_bent_line
+from imbtrain.functional.calibration.temperature import fit_calibration
+from imbtrain.functional.tensors.weights import as_amounts, as_shares, as_weights, widened
 
 Inputs: TypeAlias = Literal["logits", "probabilities"] | None
 _DECLARE = (

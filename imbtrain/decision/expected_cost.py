@@ -6,9 +6,13 @@ from imbtrain.checks import TensorLike, check_count
 from imbtrain.costs import CostMatrix
 from imbtrain.decision.base import FullPrecision
 from imbtrain.devices import cpu_fallback
-from imbtrain.functional.cost_tables import Costs, cost_table, missing_costs
-from imbtrain.functional.decisions import cheapest_within_budget, cost_threshold, expected_costs
-from imbtrain.functional.weights import as_groups
+from imbtrain.functional.decisions.cost_tables import Costs, cost_table, missing_costs
+from imbtrain.functional.decisions.expected_cost import (
+    cheapest_within_budget,
+    cost_threshold,
+    expected_costs,
+)
+from imbtrain.functional.tensors.weights import as_groups
 
 
 class _CostRule(FullPrecision):

@@ -12,14 +12,14 @@ from imbtrain.checks import TensorLike, as_tensor, check_count
 from imbtrain.costs import CostMatrix, check_shared_costs
 from imbtrain.decision.base import FullPrecision
 from imbtrain.devices import cpu_fallback, moved_like
-from imbtrain.functional.scores import as_scores, positive_scores
-from imbtrain.functional.thresholds import (
+from imbtrain.functional.decisions.thresholds import (
     Objective,
     best_threshold,
     check_objective,
     recall_floor_threshold,
 )
-from imbtrain.functional.weights import check_open_unit
+from imbtrain.functional.metrics.scores import as_scores, positive_scores
+from imbtrain.functional.tensors.weights import check_open_unit
 
 
 class _ThresholdRule(FullPrecision):

@@ -17,7 +17,7 @@ from imbtrain.embedding.oversampler import PERIOD, Oversampler
 from imbtrain.embedding.reports import plot_embeddings
 from imbtrain.embedding.settings import Method, Settings
 from imbtrain.embedding.smote import Cleaning
-from imbtrain.functional.weights import widened
+from imbtrain.functional.tensors.weights import widened
 from imbtrain.heads import check_gives_logits
 
 if TYPE_CHECKING:

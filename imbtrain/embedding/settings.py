@@ -13,7 +13,7 @@ from imbtrain.embedding.plans import Recipe
 from imbtrain.embedding.smote import Cleaning, SmoteRecipe
 from imbtrain.embedding.spread import SpreadRecipe
 from imbtrain.functional.rules import adasyn_weights, borderline_weights
-from imbtrain.functional.weights import check_range
+from imbtrain.functional.tensors.weights import check_range
 from imbtrain.quotas import checked_ratio
 
 Method: TypeAlias = Literal["smote", "borderline", "adasyn", "mixup", "spread"]

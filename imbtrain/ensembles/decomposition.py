@@ -10,7 +10,7 @@ from torch import Tensor
 from imbtrain.checks import TensorLike, as_labels, as_probabilities, check_count
 from imbtrain.data.splits import hold_out
 from imbtrain.ensembles.rows import Index, check_column
-from imbtrain.functional.weights import as_weights
+from imbtrain.functional.tensors.weights import as_weights
 from imbtrain.seeding import derive_seed, resolve_seed
 
 

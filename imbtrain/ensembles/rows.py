@@ -12,10 +12,10 @@ from scipy.sparse import csr_array, issparse
 from torch import Tensor
 
 from imbtrain.checks import TensorLike, as_labels, as_tensor, check_finite
-from imbtrain.functional.columns import two_valued_columns
-from imbtrain.functional.sparse import to_scipy
-from imbtrain.functional.tables import as_table
-from imbtrain.functional.weights import as_weights
+from imbtrain.functional.resampling.columns import two_valued_columns
+from imbtrain.functional.tensors.sparse import to_scipy
+from imbtrain.functional.tensors.tables import as_table
+from imbtrain.functional.tensors.weights import as_weights
 
 Features: TypeAlias = Tensor | csr_array
 Index: TypeAlias = NDArray[np.intp]

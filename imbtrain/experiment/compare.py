@@ -24,7 +24,7 @@ from imbtrain.experiment.store import fingerprint, output_folder, staged
 from imbtrain.experiment.summary import number, ranking_grid, show
 from imbtrain.experiment.training import METHOD_PARTS, check_one_device, resolved, train
 from imbtrain.functional import metrics
-from imbtrain.functional.bootstrap import Interval, bootstrap
+from imbtrain.functional.metrics.bootstrap import Interval, bootstrap
 
 PLAIN = "plain"
 BUILT_IN: dict[str, dict[str, Any]] = {

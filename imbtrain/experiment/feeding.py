@@ -13,7 +13,7 @@ from imbtrain.data.source import Splits
 from imbtrain.experiment.components import build
 from imbtrain.experiment.config import Experiment, as_spec, as_specs
 from imbtrain.functional import Resampled
-from imbtrain.functional.sparse import to_scipy
+from imbtrain.functional.tensors.sparse import to_scipy
 from imbtrain.quotas import undersampled_counts
 from imbtrain.samplers import DataLoader, HardNegativeSampler, Interpolated, SMOTESampler
 

@@ -1,10 +1,15 @@
 """Neighbours and resampling as functions: tensors in, tensors out."""
 
-from imbtrain.functional.cleaning import enn, smote_enn, smote_tomek, tomek_links
-from imbtrain.functional.neighbours import knn
-from imbtrain.functional.oversampling import adasyn, borderline_smote, random_oversample, smote
-from imbtrain.functional.resampled import Resampled
-from imbtrain.functional.undersampling import (
+from imbtrain.functional.neighbours.knn import knn
+from imbtrain.functional.resampling.cleaning import enn, smote_enn, smote_tomek, tomek_links
+from imbtrain.functional.resampling.oversampling import (
+    adasyn,
+    borderline_smote,
+    random_oversample,
+    smote,
+)
+from imbtrain.functional.resampling.resampled import Resampled
+from imbtrain.functional.resampling.undersampling import (
     cluster_undersample,
     distance_undersample,
     near_miss,

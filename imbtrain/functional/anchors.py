@@ -11,8 +11,8 @@ from torch import Tensor
 from imbtrain.checks import check_count
 from imbtrain.devices import cpu_fallback
 from imbtrain.functional import rules
-from imbtrain.functional.search.exact import nearest, nearest_others
-from imbtrain.functional.tables import rows_where, take
+from imbtrain.functional.neighbours.exact import nearest, nearest_others
+from imbtrain.functional.tensors.tables import rows_where, take
 
 # From all points, all labels and some rows to a weight for each of those rows.
 Weigh: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from imbtrain.checks import TensorLike
 from imbtrain.devices import cpu_fallback
-from imbtrain.functional import sparse
-from imbtrain.functional.neighbours import usable_k
-from imbtrain.functional.tables import as_points, as_table
+from imbtrain.functional.neighbours.knn import usable_k
+from imbtrain.functional.tensors import sparse
+from imbtrain.functional.tensors.tables import as_points, as_table
 
 
 @cpu_fallback()

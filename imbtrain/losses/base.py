@@ -11,7 +11,7 @@ from imbtrain.checks import IGNORE_INDEX, TensorLike, as_tensor, check_choice
 from imbtrain.costs import CostMatrix
 from imbtrain.devices import moved_like
 from imbtrain.functional.losses import sigmoid_cross_entropy, sigmoid_focal, softmax_focal
-from imbtrain.functional.weights import as_amounts, as_class_amounts, check_range
+from imbtrain.functional.tensors.weights import as_amounts, as_class_amounts, check_range
 from imbtrain.losses.targets import Batch, read_batch
 
 

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from imbtrain.functional.weights import check_range, widened
+from imbtrain.functional.tensors.weights import check_range, widened
 
 
 class CosineHead(nn.Linear):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from imbtrain.checks import TensorLike
 from imbtrain.costs import check_finite_costs
-from imbtrain.functional.cost_tables import (
+from imbtrain.functional.decisions.cost_tables import (
     Costs,
     check_table,
     cost_table,
@@ -20,7 +20,7 @@ from imbtrain.functional.losses import (
     sigmoid_expected_cost,
     softmax_expected_cost,
 )
-from imbtrain.functional.weights import check_range
+from imbtrain.functional.tensors.weights import check_range
 from imbtrain.losses.base import Constant, Loss
 from imbtrain.losses.targets import Batch, read_batch
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from imbtrain.functional.losses import class_balanced_weights, ldam_margins
-from imbtrain.functional.weights import as_class_amounts, check_range
+from imbtrain.functional.tensors.weights import as_class_amounts, check_range
 from imbtrain.losses.base import Constant, Loss
 from imbtrain.losses.targets import Batch
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from imbtrain.functional.weights import widened
+from imbtrain.functional.tensors.weights import widened
 from imbtrain.layout import match_shapes
 
 

@@ -1,6 +1,6 @@
 """Metrics that hold for rare events, however batches and ranks are cut."""
 
-from imbtrain.functional.bootstrap import Interval, bootstrap
+from imbtrain.functional.metrics.bootstrap import Interval, bootstrap
 from imbtrain.metrics.classification import GMean, RareEventMetrics, RecallAtFPR, RecallAtPrecision
 from imbtrain.metrics.costs import CostCurve, MeanCost, Savings
 

@@ -13,9 +13,9 @@ from torchmetrics.utilities import dim_zero_cat
 from imbtrain.checks import TensorLike
 from imbtrain.costs import CostMatrix, check_costs, check_shared_costs
 from imbtrain.devices import moved_like
-from imbtrain.functional.cost_tables import missing_costs
-from imbtrain.functional.scores import read_scored_rows
-from imbtrain.functional.weights import as_weights
+from imbtrain.functional.decisions.cost_tables import missing_costs
+from imbtrain.functional.metrics.scores import read_scored_rows
+from imbtrain.functional.tensors.weights import as_weights
 
 
 class Metric(torchmetrics.Metric):

@@ -7,9 +7,9 @@ from torch import Tensor
 from imbtrain.checks import TensorLike, as_labels, as_probabilities, check_count
 from imbtrain.costs import CostMatrix
 from imbtrain.functional import metrics
-from imbtrain.functional.cost_tables import cost_table
-from imbtrain.functional.decisions import expected_costs
-from imbtrain.functional.weights import check_range
+from imbtrain.functional.decisions.cost_tables import cost_table
+from imbtrain.functional.decisions.expected_cost import expected_costs
+from imbtrain.functional.tensors.weights import check_range
 from imbtrain.metrics import plots
 from imbtrain.metrics.base import HasCosts, RowsMetric, TotalsMetric
 

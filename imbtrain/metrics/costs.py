@@ -6,9 +6,9 @@ from torch import Tensor
 
 from imbtrain.checks import TensorLike
 from imbtrain.costs import CostMatrix
-from imbtrain.functional.curves import cost_curve
 from imbtrain.functional.metrics import cost_totals, mean_cost_of, savings_of
-from imbtrain.functional.scores import positive_scores
+from imbtrain.functional.metrics.curves import cost_curve
+from imbtrain.functional.metrics.scores import positive_scores
 from imbtrain.metrics.base import HasCosts, RowsMetric, TotalsMetric
 from imbtrain.metrics.plots import plot_cost_curve
 

@@ -16,11 +16,11 @@ from torch import Tensor
 from imbtrain.checks import TensorLike, as_probabilities, as_tensor
 from imbtrain.costs import CostMatrix
 from imbtrain.devices import moved
-from imbtrain.functional.cost_tables import cost_table
-from imbtrain.functional.curves import class_curve, cost_curve, reliability_curve
-from imbtrain.functional.decisions import expected_costs
+from imbtrain.functional.decisions.cost_tables import cost_table
+from imbtrain.functional.decisions.expected_cost import expected_costs
 from imbtrain.functional.metrics import area_under_precision, area_under_roc, mean_cost
-from imbtrain.functional.scores import one_against_rest
+from imbtrain.functional.metrics.curves import class_curve, cost_curve, reliability_curve
+from imbtrain.functional.metrics.scores import one_against_rest
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

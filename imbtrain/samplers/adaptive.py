@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from imbtrain.checks import TensorLike
-from imbtrain.functional.tables import as_table, take
+from imbtrain.functional.tensors.tables import as_table, take
 from imbtrain.samplers.by_class import ClassSampler
 
 

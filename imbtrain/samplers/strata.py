@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from imbtrain.checks import TensorLike, as_labels, as_tensor
-from imbtrain.functional.resampled import Resampled
+from imbtrain.functional.resampling.resampled import Resampled
 from imbtrain.samplers.draws import Groups
 
 

@@ -14,7 +14,7 @@ from imbtrain.checks import TensorLike, check_count
 from imbtrain.devices import precise_device
 from imbtrain.functional import rules
 from imbtrain.functional.anchors import Anchors, Weigh, find_anchors, weigh_by_others
-from imbtrain.functional.tables import as_points, as_table
+from imbtrain.functional.tensors.tables import as_points, as_table
 from imbtrain.quotas import oversampled_counts
 from imbtrain.samplers.adaptive import AdaptiveSampler
 from imbtrain.samplers.by_class import ClassSampler

@@ -16,7 +16,7 @@ from torchmetrics import MetricCollection
 import imbtrain as it
 from imbtrain import metrics
 from imbtrain.functional import metrics as functions
-from imbtrain.functional.curves import cost_curve
+from imbtrain.functional.metrics.curves import cost_curve
 from imbtrain.metrics import plots
 from tests.support import ROOT, PlainModule, blobs, quiet_trainer
 

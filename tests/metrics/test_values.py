@@ -11,7 +11,7 @@ from sklearn import metrics as sk
 
 import imbtrain as it
 from imbtrain.functional import metrics
-from imbtrain.functional.curves import cost_curve
+from imbtrain.functional.metrics.curves import cost_curve
 from imbtrain.metrics import bootstrap
 
 

@@ -10,7 +10,7 @@ from imblearn.under_sampling import (
 from sklearn.neighbors import NearestNeighbors
 
 from imbtrain.functional import enn, smote, smote_enn, smote_tomek, tomek_links
-from imbtrain.functional.search import screen, suspects
+from imbtrain.functional.neighbours import bounds, suspects
 from tests.support import blobs, shared_file
 
 KIND = {"majority": "mode", "all": "all"}
@@ -42,7 +42,7 @@ def test_enn_keeps_imbalanced_learns_rows(sizes, vote, k, classes):
 @pytest.mark.parametrize("vote", KIND)
 @pytest.mark.parametrize(("offset", "scale"), [(0, 1), (300, 1), (1e5, 1), (0, 1e30), (0, 1e-30)])
 def test_the_early_exit_is_exact_on_awkward_data(vote, offset, scale, monkeypatch):
-    monkeypatch.setattr(screen, "TILE", 2**12)
+    monkeypatch.setattr(bounds, "TILE", 2**12)
     monkeypatch.setattr(suspects, "_FEW_PAIRS", 0)
     x, y = blobs((1200, 200), features=12, spread=0.3)
     x = (x + offset * (torch.arange(len(x)) % 2)[:, None]) * scale

@@ -6,8 +6,9 @@ import scipy.sparse
 import torch
 from scipy.spatial.distance import cdist
 
-from imbtrain.functional import knn, memory
-from imbtrain.functional.search import exact, screen
+from imbtrain.functional import knn
+from imbtrain.functional.neighbours import bounds, exact
+from imbtrain.functional.tensors import memory
 
 
 def assert_exact(query, reference, k, scale=1.0):
@@ -53,7 +54,7 @@ def test_equals_brute_force(kind, rows, features, dtype):
 
 @pytest.mark.parametrize("seed", range(25))
 def test_any_shapes_over_many_tiles(seed, monkeypatch):
-    monkeypatch.setattr(screen, "TILE", 2**14)
+    monkeypatch.setattr(bounds, "TILE", 2**14)
     rng = np.random.default_rng(seed)
     queries, rows = rng.permutation([rng.integers(1, 300), rng.integers(300, 3000)])
     x = rng.standard_normal((queries + rows, rng.integers(11, 90)))
@@ -96,13 +97,13 @@ def test_sparse_rows(kind):
 def test_the_screens_bounds_hold(kind, features):
     rng = np.random.default_rng(0)
     x = AWKWARD[kind](np.abs(rng.standard_normal((300, features))), rng).astype(np.float32)
-    bounds = screen.Screen(torch.from_numpy(x))
-    assert bounds.holds_for(bounds.rows)
-    estimates = screen.estimate(bounds.rows, bounds.rows)
+    bounded = bounds.DistanceBounds(torch.from_numpy(x))
+    assert bounded.holds_for(bounded.rows)
+    estimates = bounds.estimate(bounded.rows, bounded.rows)
     truth = torch.from_numpy(cdist(x, x, "sqeuclidean"))
-    slack = bounds.slack(bounds.rows)
-    assert (bounds.at_least(estimates, slack) <= truth).all()
-    assert (bounds.at_most(estimates, slack) >= truth).all()
+    slack = bounded.slack(bounded.rows)
+    assert (bounded.at_least(estimates, slack) <= truth).all()
+    assert (bounded.at_most(estimates, slack) >= truth).all()
 
 
 def test_reduced_precision_settings_do_not_change_the_result(device):
@@ -120,8 +121,8 @@ def test_reduced_precision_settings_do_not_change_the_result(device):
 
 
 def test_products_that_round_their_inputs_are_noticed(monkeypatch):
-    full = screen.estimate
-    monkeypatch.setattr(screen, "estimate", lambda *sides: full(*(s.half().float() for s in sides)))
+    full = bounds.estimate
+    monkeypatch.setattr(bounds, "estimate", lambda *sides: full(*(s.half().float() for s in sides)))
     x = np.random.default_rng(0).standard_normal((600, 20)) + 30 * (np.arange(600) % 3)[:, None]
     assert_exact(x.astype(np.float32), None, 5)
 

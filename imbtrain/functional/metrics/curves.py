@@ -8,8 +8,8 @@ from torch import Tensor
 from imbtrain.checks import TensorLike, as_labels, as_probabilities
 from imbtrain.costs import CostMatrix, check_costs
 from imbtrain.devices import cpu_fallback
-from imbtrain.functional.scores import positive_scores
-from imbtrain.functional.weights import as_weights
+from imbtrain.functional.metrics.scores import positive_scores
+from imbtrain.functional.tensors.weights import as_weights
 
 
 class Curve(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from imbtrain.functional.tables import rows_where, take
+from imbtrain.functional.tensors.tables import rows_where, take
 
 
 class Resampled(NamedTuple):

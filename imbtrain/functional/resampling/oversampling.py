@@ -11,9 +11,9 @@ from imbtrain.checks import TensorLike, check_choice, check_count
 from imbtrain.devices import cpu_fallback
 from imbtrain.functional import rules
 from imbtrain.functional.anchors import weigh_by_distance, weigh_by_others
-from imbtrain.functional.breeding import Brood, Gap
-from imbtrain.functional.columns import ColumnList
-from imbtrain.functional.resampled import Resampled
+from imbtrain.functional.resampling.columns import ColumnList
+from imbtrain.functional.resampling.interpolation import Gap, SyntheticRows
+from imbtrain.functional.resampling.resampled import Resampled
 
 
 @cpu_fallback()
@@ -43,7 +43,9 @@ def random_oversample(
     """
     if not isinstance(noise, Real) or not 0 <= float(noise) < torch.inf:
         raise ValueError(f"noise={noise!r} is out of range. Pass 0 or more.")
-    return Brood(x, y, ratio, counts, percent, categorical, count_columns, generator).copy(noise)
+    return SyntheticRows(x, y, ratio, counts, percent, categorical, count_columns, generator).copy(
+        noise
+    )
 
 
 @cpu_fallback()
@@ -90,8 +92,8 @@ def smote(
         >>> result.y.tolist(), result.x[6:].floor().tolist()
         ([0, 0, 0, 0, 1, 1, 1, 1], [10.0, 10.0])
     """
-    brood = Brood(x, y, ratio, counts, percent, categorical, count_columns, generator)
-    return brood.blend(k, guard, gap)
+    synthetic = SyntheticRows(x, y, ratio, counts, percent, categorical, count_columns, generator)
+    return synthetic.blend(k, guard, gap)
 
 
 @cpu_fallback()
@@ -133,8 +135,8 @@ def borderline_smote(
         if not max_distance > 0:
             raise ValueError(f"max_distance={max_distance!r} is out of range. Pass more than 0.")
         weigh = partial(weigh_by_distance, k=k, max_distance=max_distance)
-    brood = Brood(x, y, ratio, counts, percent, categorical, count_columns, generator)
-    return brood.blend(k, guard, gap, weigh, with_strangers=kind == 2)
+    synthetic = SyntheticRows(x, y, ratio, counts, percent, categorical, count_columns, generator)
+    return synthetic.blend(k, guard, gap, weigh, with_strangers=kind == 2)
 
 
 @cpu_fallback()
@@ -161,5 +163,5 @@ def adasyn(
         He, Bai, Garcia and Li (2008), ADASYN: Adaptive Synthetic Sampling Approach for Imbalanced
         Learning, IJCNN.
     """
-    brood = Brood(x, y, ratio, counts, percent, categorical, count_columns, generator)
-    return brood.blend(k, guard, gap, partial(weigh_by_others, k=k))
+    synthetic = SyntheticRows(x, y, ratio, counts, percent, categorical, count_columns, generator)
+    return synthetic.blend(k, guard, gap, partial(weigh_by_others, k=k))

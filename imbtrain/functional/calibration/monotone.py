@@ -11,7 +11,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from imbtrain.checks import as_logits
-from imbtrain.functional.calibration import MAX_STEPS, fit_calibration, mislabelled_share, pooled
+from imbtrain.functional.calibration.temperature import (
+    MAX_STEPS,
+    fit_calibration,
+    mislabelled_share,
+    pooled,
+)
 
 # A change of slope costs this much log likelihood, times half its square. So a few positives
 # leave the line nearly straight, and many bend it freely.

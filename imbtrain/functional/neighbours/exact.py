@@ -6,9 +6,9 @@ import torch
 from scipy.spatial import KDTree
 from torch import Tensor
 
-from imbtrain.functional.memory import blocks
-from imbtrain.functional.search.products import nothing_found, search_float32, search_float64
-from imbtrain.functional.tables import rows_where, take
+from imbtrain.functional.neighbours.products import nothing_found, search_float32, search_float64
+from imbtrain.functional.tensors.memory import blocks
+from imbtrain.functional.tensors.tables import rows_where, take
 
 _TREE_FEATURES = 16
 

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from imbtrain.functional.memory import TILE, allocate, blocks
+from imbtrain.functional.tensors.memory import TILE, allocate, blocks
 
 _FLOAT = torch.finfo(torch.float32)
 # Squared norms below this leave room for every sum in a product.
 _FAR = _FLOAT.max / 64
 
 
-class Screen:
+class DistanceBounds:
     r"""Rows in a form that gives squared distances by one matrix product.
 
     A centred row :math:`q` is stored as :math:`(q, |q|^2, 1)`. Its product with

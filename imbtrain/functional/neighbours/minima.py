@@ -9,8 +9,14 @@ import math
 import torch
 from torch import Tensor
 
-from imbtrain.functional.memory import BLOCK, join
-from imbtrain.functional.search.screen import Screen, estimate, query_blocks, row_parts, tiles
+from imbtrain.functional.neighbours.bounds import (
+    DistanceBounds,
+    estimate,
+    query_blocks,
+    row_parts,
+    tiles,
+)
+from imbtrain.functional.tensors.memory import BLOCK, join
 
 # amin is vectorised only over multiples of this many groups.
 LANES = 32
@@ -58,7 +64,7 @@ def _pop(values: Tensor) -> tuple[Tensor, Tensor]:
     return least, column
 
 
-def shortlist(screen: Screen, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+def shortlist(screen: DistanceBounds, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Query and row indices of the pairs that may be among each encoded query's ``k`` nearest.
 
     A query has no pairs if hundreds of its rows tie within the screen's error.
@@ -77,7 +83,7 @@ class _Scan:
     groups under that limit are unfolded again.
     """
 
-    def __init__(self, screen: Screen, queries: Tensor, k: int) -> None:
+    def __init__(self, screen: DistanceBounds, queries: Tensor, k: int) -> None:
         self.screen, self.queries, self.k = screen, queries, k
         self.slack = screen.slack(queries)
         self.best = queries.new_full((len(queries), k), torch.inf)

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from imbtrain.functional.memory import TILE, blocks
-from imbtrain.functional.search.exact import exact_distances, in_safe_range, nearest
-from imbtrain.functional.search.minima import extremes
-from imbtrain.functional.search.screen import Screen
-from imbtrain.functional.tables import take
+from imbtrain.functional.neighbours.bounds import DistanceBounds
+from imbtrain.functional.neighbours.exact import exact_distances, in_safe_range, nearest
+from imbtrain.functional.neighbours.minima import extremes
+from imbtrain.functional.tensors.memory import TILE, blocks
+from imbtrain.functional.tensors.tables import take
 
 
 class MeanDistance:
@@ -31,7 +31,7 @@ class MeanDistance:
         return torch.cat([rows[inside], unsure[order]])[:count]
 
     def _bounds(self) -> tuple[Tensor, Tensor]:
-        screen = Screen(self.targets)
+        screen = DistanceBounds(self.targets)
         queries = screen.encode(self.points)
         if not screen.holds_for(queries):
             return torch.zeros_like(queries[:, 0]), torch.full_like(queries[:, 0], torch.inf)

@@ -7,19 +7,20 @@ import torch
 from torch import Tensor
 
 from imbtrain.checks import TensorLike, check_choice
-from imbtrain.functional import rules, sparse
+from imbtrain.functional import rules
 from imbtrain.functional.anchors import Anchors, Weigh, find_anchors, nearest_strangers
-from imbtrain.functional.columns import ColumnList, Columns
-from imbtrain.functional.memory import BLOCK, allocate, blocks
-from imbtrain.functional.resampled import Resampled
-from imbtrain.functional.tables import as_labelled, as_matrix, exact_float, rows_where
+from imbtrain.functional.resampling.columns import ColumnList, Columns
+from imbtrain.functional.resampling.resampled import Resampled
+from imbtrain.functional.tensors import sparse
+from imbtrain.functional.tensors.memory import BLOCK, allocate, blocks
+from imbtrain.functional.tensors.tables import as_labelled, as_matrix, exact_float, rows_where
 from imbtrain.quotas import oversampled_counts
 from imbtrain.seeding import resolve_generator
 
 Gap: TypeAlias = Literal["row", "feature"]
 
 
-class Brood:
+class SyntheticRows:
     """One call's checked input, and how many rows each class is to gain."""
 
     def __init__(

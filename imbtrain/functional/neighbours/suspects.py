@@ -9,11 +9,11 @@ usually holds enough nearer rows.
 import torch
 from torch import Tensor
 
+from imbtrain.functional.neighbours.bounds import DistanceBounds, query_blocks, tiles
+from imbtrain.functional.neighbours.exact import suits_tree
+from imbtrain.functional.neighbours.minima import LANES, extremes, group_minima
 from imbtrain.functional.rules import Vote
-from imbtrain.functional.search.exact import suits_tree
-from imbtrain.functional.search.minima import LANES, extremes, group_minima
-from imbtrain.functional.search.screen import Screen, query_blocks, tiles
-from imbtrain.functional.tables import rows_where, take
+from imbtrain.functional.tensors.tables import rows_where, take
 
 # Pairs of rows that take less time to search than one more round of sampling takes.
 _FEW_PAIRS = 2**19
@@ -28,7 +28,7 @@ def find_suspects(points: Tensor, y: Tensor, classes: list[int], k: int, vote: V
         return torch.cat(list(members.values()))
     if suits_tree(points, points, rival=0.4 + 2e-4 * (len(y) - len(members[large[0]]))):
         return torch.cat(list(members.values()))
-    screen = Screen(points)
+    screen = DistanceBounds(points)
     if not screen.holds_for(screen.rows):
         return torch.cat(list(members.values()))
 

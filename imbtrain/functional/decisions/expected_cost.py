@@ -8,7 +8,7 @@ from torch import Tensor
 from imbtrain.checks import TensorLike, as_probabilities, as_tensor
 from imbtrain.costs import check_finite_costs
 from imbtrain.devices import moved_like, widest_float
-from imbtrain.functional.cost_tables import check_table
+from imbtrain.functional.decisions.cost_tables import check_table
 
 
 def expected_costs(probs: TensorLike, table: Tensor, multilabel: bool = False) -> Tensor:
@@ -16,7 +16,7 @@ def expected_costs(probs: TensorLike, table: Tensor, multilabel: bool = False) -
 
     Args:
         probs: Calibrated probabilities, ``(N, C)`` or ``(N,)``; if multilabel, ``(N, L)``.
-        table: Costs, as :func:`~imbtrain.functional.cost_tables.cost_table` lays them out.
+        table: Costs, as :func:`~imbtrain.functional.decisions.cost_tables.cost_table` lays them out.
         multilabel: Whether each column is a binary problem of its own.
 
     Returns:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from imbtrain.checks import TensorLike, as_labels, as_probabilities, as_tensor, check_finite
 from imbtrain.devices import moved
-from imbtrain.functional.weights import as_weights, widened
+from imbtrain.functional.tensors.weights import as_weights, widened
 
 
 def as_scores(probs: TensorLike, independent: bool = False) -> Tensor:

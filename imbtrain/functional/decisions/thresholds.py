@@ -11,9 +11,9 @@ from torch import Tensor
 from imbtrain.checks import TensorLike, as_labels, check_choice
 from imbtrain.costs import CostMatrix
 from imbtrain.devices import cpu_fallback
-from imbtrain.functional.curves import class_curve, flagging_gains, gain_curve
-from imbtrain.functional.scores import positive_scores
-from imbtrain.functional.weights import as_weights, check_open_unit, check_range
+from imbtrain.functional.metrics.curves import class_curve, flagging_gains, gain_curve
+from imbtrain.functional.metrics.scores import positive_scores
+from imbtrain.functional.tensors.weights import as_weights, check_open_unit, check_range
 
 Objective: TypeAlias = Literal["cost", "fbeta", "gmean", "balanced_accuracy"]
 

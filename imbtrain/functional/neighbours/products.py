@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from imbtrain.functional import sparse
-from imbtrain.functional.memory import BLOCK, TILE, blocks
-from imbtrain.functional.search.minima import shortlist
-from imbtrain.functional.search.screen import Screen, middle
-from imbtrain.functional.tables import take
+from imbtrain.functional.neighbours.bounds import DistanceBounds, middle
+from imbtrain.functional.neighbours.minima import shortlist
+from imbtrain.functional.tensors import sparse
+from imbtrain.functional.tensors.memory import BLOCK, TILE, blocks
+from imbtrain.functional.tensors.tables import take
 
 # Distances whose squares differ by less than this share count as tied.
 _TIE = 1e-9
@@ -19,7 +19,7 @@ def search_float32(query: Tensor, reference: Tensor, k: int) -> tuple[Tensor, Te
     """Measure only the pairs that pass the screen. Queries that it gives up on stay at infinity."""
     distances, indices = nothing_found(query, k)
     # Tiles fold furthest if a power of two divides their width.
-    screen = Screen(reference, multiple=min(512, 2 ** (len(reference) // 32).bit_length()))
+    screen = DistanceBounds(reference, multiple=min(512, 2 ** (len(reference) // 32).bit_length()))
     encoded = screen.rows if query is reference else screen.encode(query)
     if screen.holds_for(encoded):
         for block in blocks(len(query), 4096, work=len(query) * screen.rows.numel()):

@@ -10,11 +10,17 @@ from torch import Tensor
 from imbtrain.checks import TensorLike, check_choice, check_count
 from imbtrain.devices import cpu_fallback
 from imbtrain.functional.clusters import assign_clusters, cluster_quotas, k_means
-from imbtrain.functional.neighbours import usable_k
-from imbtrain.functional.resampled import Resampled, keep_rows
-from imbtrain.functional.search.exact import nearest
-from imbtrain.functional.search.ranking import MeanDistance
-from imbtrain.functional.tables import as_labelled, as_points, rarest_class, rows_where, take
+from imbtrain.functional.neighbours.exact import nearest
+from imbtrain.functional.neighbours.knn import usable_k
+from imbtrain.functional.neighbours.ranking import MeanDistance
+from imbtrain.functional.resampling.resampled import Resampled, keep_rows
+from imbtrain.functional.tensors.tables import (
+    as_labelled,
+    as_points,
+    rarest_class,
+    rows_where,
+    take,
+)
 from imbtrain.quotas import undersampled_counts
 from imbtrain.seeding import resolve_generator
 

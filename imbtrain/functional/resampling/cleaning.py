@@ -10,13 +10,19 @@ from torch import Tensor
 from imbtrain.checks import TensorLike, check_choice, check_count
 from imbtrain.devices import cpu_fallback
 from imbtrain.functional import rules
-from imbtrain.functional.neighbours import usable_k
-from imbtrain.functional.oversampling import smote
-from imbtrain.functional.resampled import Resampled, keep_rows
+from imbtrain.functional.neighbours.exact import nearest_others
+from imbtrain.functional.neighbours.knn import usable_k
+from imbtrain.functional.neighbours.suspects import find_suspects
+from imbtrain.functional.resampling.oversampling import smote
+from imbtrain.functional.resampling.resampled import Resampled, keep_rows
 from imbtrain.functional.rules import Vote
-from imbtrain.functional.search.exact import nearest_others
-from imbtrain.functional.search.suspects import find_suspects
-from imbtrain.functional.tables import as_labelled, as_points, rarest_class, rows_where, take
+from imbtrain.functional.tensors.tables import (
+    as_labelled,
+    as_points,
+    rarest_class,
+    rows_where,
+    take,
+)
 from imbtrain.quotas import undersampled_counts
 
 Classes: TypeAlias = Iterable[int] | Literal["all"] | None

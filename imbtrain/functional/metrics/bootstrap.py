@@ -8,7 +8,7 @@ from torch import Tensor
 
 from imbtrain.checks import TensorLike, as_tensor, check_count
 from imbtrain.devices import cpu_fallback
-from imbtrain.functional.weights import as_groups, as_weights, check_open_unit
+from imbtrain.functional.tensors.weights import as_groups, as_weights, check_open_unit
 from imbtrain.seeding import resolve_generator
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from imbtrain.checks import as_tensor
-from imbtrain.functional.memory import allocate
 from imbtrain.functional.rules import blend
+from imbtrain.functional.tensors.memory import allocate
 
 
 def build(indices: Tensor, values: Tensor, shape: Sequence[int], in_order: bool = False) -> Tensor:

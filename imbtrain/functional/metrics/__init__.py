@@ -12,9 +12,9 @@ from torch import Tensor
 from imbtrain.checks import TensorLike, as_labels, as_probabilities
 from imbtrain.costs import CostMatrix, check_costs
 from imbtrain.devices import cpu_fallback
-from imbtrain.functional.curves import Curve, class_curve, gain_curve
-from imbtrain.functional.scores import one_against_rest
-from imbtrain.functional.weights import as_weights, check_range
+from imbtrain.functional.metrics.curves import Curve, class_curve, gain_curve
+from imbtrain.functional.metrics.scores import one_against_rest
+from imbtrain.functional.tensors.weights import as_weights, check_range
 
 
 @cpu_fallback(nondeterministic=True)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from imbtrain.checks import TensorLike, check_count
 from imbtrain.devices import cpu_fallback
-from imbtrain.functional.search.exact import nearest, nearest_others
-from imbtrain.functional.tables import as_points, as_table
+from imbtrain.functional.neighbours.exact import nearest, nearest_others
+from imbtrain.functional.tensors.tables import as_points, as_table
 
 
 @cpu_fallback()

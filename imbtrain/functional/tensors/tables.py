@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from imbtrain.checks import TensorLike, as_labels, as_tensor, check_finite
-from imbtrain.functional import sparse
-from imbtrain.functional.memory import allocate
+from imbtrain.functional.tensors import sparse
+from imbtrain.functional.tensors.memory import allocate
 
 
 def as_table(values: TensorLike, name: str, *, allow_sparse: bool = True) -> Tensor:

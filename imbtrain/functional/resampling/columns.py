@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from imbtrain.functional import sparse
-from imbtrain.functional.tables import as_points, rows_where
+from imbtrain.functional.tensors import sparse
+from imbtrain.functional.tensors.tables import as_points, rows_where
 
 ColumnList: TypeAlias = Sequence[int | Sequence[int]] | Sequence[bool] | None
 

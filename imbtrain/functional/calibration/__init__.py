@@ -1,0 +1,1 @@
+"""Fit a map from logits to probabilities."""

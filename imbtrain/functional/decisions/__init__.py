@@ -1,0 +1,1 @@
+"""From probabilities or scores to actions."""

@@ -1,0 +1,1 @@
+"""Exact nearest neighbours: ``knn``, and the searches behind it and the resamplers."""

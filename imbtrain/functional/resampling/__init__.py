@@ -1,0 +1,1 @@
+"""Methods that add or remove rows."""

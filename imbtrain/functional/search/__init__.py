@@ -1,1 +1,0 @@
-"""The exact searches behind ``knn`` and the resamplers. They take checked matrices."""

@@ -1,0 +1,1 @@
+"""Checks, indexing and allocation that the other functions share."""
