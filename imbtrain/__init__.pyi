@@ -31,6 +31,7 @@ from .ensembles import RUSBoost as RUSBoost
 from .ensembles import Stacking as Stacking
 from .ensembles import TableModel as TableModel
 from .ensembles import decompose_error as decompose_error
+from .experiment import ImbalancedClassifier as ImbalancedClassifier
 from .experiment import load_run as load_run
 from .losses import ClassBalancedLoss as ClassBalancedLoss
 from .losses import CosineHead as CosineHead

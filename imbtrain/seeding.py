@@ -1,5 +1,6 @@
 """Random streams of their own. With no seed given, torch's global generator picks one."""
 
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -41,6 +42,21 @@ def forked_generators(device: torch.device) -> Iterator[None]:
     gpus, kind = ([device], device.type) if _has_generator(device) else ([], "cuda")
     with torch.random.fork_rng(gpus, device_type=kind):
         yield
+
+
+@contextmanager
+def seeded_globally(seed: int) -> Iterator[None]:
+    """Seed the global generators of Python, NumPy and torch's CPU, and then put them back."""
+    numpy_state, python_state = np.random.get_state(), random.getstate()  # noqa: NPY002
+    try:
+        with torch.random.fork_rng([]):
+            random.seed(seed)
+            np.random.seed(seed % 2**32)  # noqa: NPY002
+            torch.default_generator.manual_seed(seed)
+            yield
+    finally:
+        np.random.set_state(numpy_state)  # noqa: NPY002
+        random.setstate(python_state)
 
 
 def seed_generators(seed: int, device: torch.device) -> None:

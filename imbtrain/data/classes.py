@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from imbtrain.data.options import DataOptions
 from imbtrain.data.table import Table, suggest
-from imbtrain.data.values import Column, key_of, tidy
+from imbtrain.data.values import MISSING, Column, key_of, tidy
 
 MAX_CLASSES = 1_000
 _MIN_ROWS = 3  # one each to train, validate and test on
@@ -52,7 +52,7 @@ class Classes:
                 )
             return cls(names)
         if positive is None:
-            chosen = cls(names)._rarer(totals["weight"], options)
+            chosen = cls(names).rarer(totals["weight"], options)
         else:
             chosen = cls(names).index(positive, "data.positive")
         fewest = min(sizes.iloc[chosen], sizes.sum() - sizes.iloc[chosen])
@@ -89,10 +89,14 @@ class Classes:
                 f"one of the classes {self.names[:30]}",
                 "Correct or remove such rows.",
             )
-        return np.where(unknown, 0, labels)
+        labels = np.where(unknown, 0, labels)
+        for index, name in enumerate(self.names):
+            if key_of(name) in MISSING:  # such as NA, which an estimator's labels may hold
+                labels[(column.cells == name).to_numpy(bool, na_value=False)] = index
+        return labels
 
-    def _rarer(self, weights: pd.Series, options: DataOptions) -> int:
-        """Which of two classes is the rarer in real life."""
+    def rarer(self, weights: pd.Series, options: DataOptions) -> int:
+        """Which of two classes is the rarer in real life, from their total weights by key."""
         if isinstance(options.true_rate, dict) and options.true_rate:
             name, rate = next(iter(options.true_rate.items()))
             return self.index(name, "data.true_rate") ^ (rate > 0.5)

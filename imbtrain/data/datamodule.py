@@ -1,71 +1,121 @@
-"""A LightningDataModule for a table in a file."""
+"""A LightningDataModule for a table."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike, fspath
-from typing import Any
+from typing import Any, Literal
 
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.utils.data import Sampler
 
-from imbtrain.data.options import CostOptions, DataOptions
-from imbtrain.data.rows import Rows, scoring_batch_size
+from imbtrain.batches import WeightedBatch
+from imbtrain.data.options import CostOptions, DataOptions, Name
+from imbtrain.data.reading.frames import TableLike
 from imbtrain.data.source import Source
+from imbtrain.data.streaming import StreamSource, should_stream
+from imbtrain.docstrings import fill_args
 from imbtrain.samplers import DataLoader
+from imbtrain.training.loaders import scoring_loader, training_loader
+from imbtrain.training.rows import Features
 
 
+@fill_args(DataOptions)
 class TableDataModule(LightningDataModule):
     """Reads, splits and encodes a table, and serves batches of ``(x, y)``.
 
+    A batch is a named tuple. It has a third field, ``weights``, if the options or the sampler give
+    the rows any, which ``Classifier`` and ``Calibrate`` then use.
+
     Args:
-        path: The file.
-        target: The column of class labels.
-        sampler: From the training labels to a sampler, such as ``UnderSampler`` itself.
+        path: A pandas or Polars DataFrame, or the path of a file.
+        sampler: From the training labels ``(N,)`` to a sampler, such as ``UnderSampler`` itself.
+            It may read ``train.x``. Blends and importance weights reach the batches.
         costs: Costs by name, which end up in ``train.costs``, ``val.costs`` and ``test.costs``.
         seed: Picks the split. It is fixed by default, so that all ranks agree.
-        options: Those of :class:`DataOptions`.
+        stream: Train from a Parquet file without loading it, on 100 common rows for each rare one.
 
     Attributes:
-        train, val, test: The encoded :class:`Rows`.
+        train, val, test: The encoded rows, each with ``x``, ``y``, ``weights`` and ``costs``.
         classes: The class names in index order.
         in_features: The width of ``x``.
         weight_position: Where a batch holds row weights, if the options give any.
-            ``Classifier`` and ``Calibrate`` look here.
         notes: Which rows and columns were left out, and why.
+
+    Example:
+        >>> import pandas as pd
+        >>> frame = pd.DataFrame({"shop": ["web", "fuel"] * 20, "fraud": [1, 0, 0, 0] * 10})
+        >>> batch = next(iter(TableDataModule(frame, "fraud", batch_size=8).train_dataloader()))
+        >>> batch.x.shape, batch.y.shape
+        (torch.Size([8, 2]), torch.Size([8]))
     """
 
     def __init__(
         self,
-        path: str | PathLike[str],
-        target: str,
+        path: TableLike,
+        target: Name,
         *,
         sampler: Callable[[Tensor], Sampler[Any]] | None = None,
         costs: CostOptions | None = None,
         seed: int = 0,
-        **options: Any,
+        positive: Name | None = None,
+        keep: Sequence[Name] | Name = (),
+        drop: Sequence[Name] | Name = (),
+        categorical: Sequence[Name] | Name = (),
+        weight: Name | None = None,
+        true_rate: float | Mapping[Name, float] | None = None,
+        group: Name | None = None,
+        time: Name | None = None,
+        test_size: float = DataOptions.test_size,
+        val_size: float = DataOptions.val_size,
+        test_path: str | None = None,
+        val_path: str | None = None,
+        batch_size: int = DataOptions.batch_size,
+        num_workers: int = 0,
+        stream: bool | None = None,
+        encoding: str = DataOptions.encoding,
+        separator: str | None = None,
+        decimal: Literal[".", ","] | None = None,
+        day_first: bool | None = None,
+        sheet: Name | None = None,
+        missing: Sequence[Name | float] | Name = (),
     ) -> None:
+        given = {k: v for k, v in locals().items() if k in DataOptions.__dataclass_fields__}
         super().__init__()
         if not isinstance(costs, CostOptions | None):
             raise TypeError(
                 f"costs is a {type(costs).__name__}. Pass CostOptions here, or give a CostMatrix "
                 "to Calibrate."
             )
-        self.options = DataOptions(path=fspath(path), target=target, **options)
-        splits = Source(self.options, costs or CostOptions(), seed).splits()
+        given["path"] = fspath(path) if isinstance(path, str | PathLike) else None
+        self.options = options = DataOptions(**given)
+        self.sampler, self._stream, costs = sampler, None, costs or CostOptions()
+        if stream and should_stream(options):
+            if sampler is not None:
+                raise ValueError("A streamed file balances itself. Leave out sampler or stream.")
+            self._stream = StreamSource(options, costs, seed)
+        splits = (self._stream or Source.read(path, options, costs, seed)).splits()
         assert splits.val
-        self.schema, self.sampler = splits.schema, sampler
-        self.train, self.val, self.test = splits.train, splits.val, splits.test
-        self.weight_position = None if self.train.weights is None else 2
-        self.classes, self.notes = self.schema.classes.names, self.schema.notes
+        self.schema, self.train, self.val = splits.schema, splits.train, splits.val
+        self.test, self.classes = splits.test, self.schema.classes.names
         self.num_classes, self.in_features = len(self.classes), self.schema.encoder.width
+        is_weighted = self.val.weights is not None
+        self.weight_position = WeightedBatch._fields.index("weights") if is_weighted else None
+        self.notes = self.schema.notes
 
-    def encode(self, path: str | PathLike[str]) -> Any:
-        """The ``x`` of a further file, which needs no labels."""
-        return self.schema.encoder.encode(self.schema.read_table(fspath(path), self.options))
+    def encode(self, path: TableLike) -> Features:
+        """The ``x`` of further rows, ``(N, in_features)``.
+
+        Args:
+            path: A DataFrame, or the path of a file. It needs no labels.
+        """
+        return self.schema.encoder.encode(self.schema.read_table(path, self.options))
 
     def train_dataloader(self) -> DataLoader:
-        sampler = self.sampler and self.sampler(self.train.y)
-        return training_loader(self.train.dataset(training=True), sampler, self.options)
+        sampler: Any = self.sampler and self.sampler(self.train.y)
+        if self._stream:
+            sampler, _ = self._stream.balanced()
+        options = self.options
+        return training_loader(self.train, sampler, options.batch_size, options.num_workers)
 
     def val_dataloader(self) -> DataLoader:
         return scoring_loader(self.val)
@@ -74,14 +124,3 @@ class TableDataModule(LightningDataModule):
         if self.test is None:
             raise ValueError("test_size=0 leaves no test rows. Raise it, or pass test_path.")
         return scoring_loader(self.test)
-
-
-def training_loader(dataset: Any, sampler: Any, options: DataOptions) -> DataLoader:
-    # Batch norm cannot train on a last batch of one row.
-    lone = len(dataset if sampler is None else sampler) % options.batch_size == 1
-    settings: dict[str, Any] = {"num_workers": options.num_workers, "drop_last": lone}
-    return DataLoader(dataset, options.batch_size, sampler is None, sampler, **settings)
-
-
-def scoring_loader(rows: Rows, *, costs: bool = False) -> DataLoader:
-    return DataLoader(rows.dataset(costs=costs), scoring_batch_size(rows.x.shape[1]))

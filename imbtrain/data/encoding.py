@@ -173,7 +173,7 @@ class Encoder:
 
     def _encode_sparse(self, table: Table) -> csr_array:
         if table.sparse is None:
-            raise ValueError(f"The model reads svmlight files, and {table.source} is not one.")
+            raise ValueError(f"The model reads sparse rows, and {table.source} has none.")
         cells, columns = table.sparse.tocoo(), np.array(self.sparse_columns)
         place = np.searchsorted(columns, cells.col).clip(max=len(columns) - 1)
         known = (columns[place] == cells.col) & np.isfinite(cells.data)
@@ -185,6 +185,11 @@ class Encoder:
 def _fit_column(table: Table, name: str, categorical: bool, keep: bool) -> Feature | str:
     """A column's encoding, or the reason to leave it out."""
     column = table.column(name, "a feature")
+    if keep and not categorical and _is_free_text(column):
+        raise ValueError(
+            f"data.keep lists {name!r}, which holds free text that no model here can read. Drop "
+            "it, replace it by its embedding, or list it in data.categorical."
+        )
     if _INDEX_NAME.fullmatch(name) and not keep:
         return "unnamed, such as a row index"
     if categorical or (_ID_NAME.search(name) and not keep):
@@ -194,7 +199,7 @@ def _fit_column(table: Table, name: str, categorical: bool, keep: bool) -> Featu
         return (
             Feature.for_values(name, "date", days) if _varies(days) else _fit_category(column, keep)
         )
-    if column.holds_words():
+    if column.holds_words() or column.cells.dtype == "category":
         return _fit_category(column, keep)
     values, unread = column.numbers(table.notation.decimal)
     known = values[~np.isnan(values)]
@@ -224,6 +229,14 @@ def _fit_category(column: Column, keep: bool) -> Feature | str:
         return "an identifier or free text"
     levels = sorted(counts.index[:MAX_LEVELS])
     return Feature(column.name, "category", marks_missing=has_gaps, levels=levels)
+
+
+def _is_free_text(column: Column) -> bool:
+    if column.holds_numbers or column.looks_like_dates():
+        return False
+    texts = column.keys.cat.categories
+    seldom_repeats = len(texts) > max(_FEW_VALUES, column.keys.count() / 2)
+    return seldom_repeats and bool(np.median(texts.str.count(" ")) >= 2)
 
 
 def _varies(values: NDArray[np.float64]) -> bool:

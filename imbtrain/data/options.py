@@ -1,11 +1,17 @@
 """What a user can say about a table and its costs. Light enough to load for ``--help``."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
 
 Name = str | int | bool  # YAML reads a name such as 1 or true as a number or a boolean
 Cost = float | str
 LISTS = {"missing", "keep", "drop", "categorical"}  # for these, one value needs no brackets
+
+
+def changed(options: Any) -> list[str]:
+    """The names of a dataclass's fields that differ from their defaults."""
+    usual = type(options)()
+    return [f.name for f in fields(options) if getattr(options, f.name) != getattr(usual, f.name)]
 
 
 @dataclass
@@ -30,8 +36,8 @@ class FileOptions:
 
     def __post_init__(self) -> None:
         for name in LISTS & vars(self).keys():
-            if isinstance(value := getattr(self, name), Name | float):
-                setattr(self, name, [value])
+            value = getattr(self, name)
+            setattr(self, name, [value] if isinstance(value, Name | float) else list(value))
 
 
 @dataclass
@@ -55,7 +61,17 @@ class DataOptions(FileOptions):
         val_path: A file of validation rows, in place of val_size.
         batch_size: Rows in a training batch.
         num_workers: Loader processes.
-        stream: Train from Parquet without loading it. By default, when it is over 1 GB in memory.
+        stream: Train from Parquet without loading it. By default, fit does above 1 GB in memory.
+        encoding: A text file's encoding, such as cp1252 or utf-16.
+        separator: A text file's field separator.
+        decimal: The decimal mark.
+        day_first: Whether 01/02/2024 is the first of February.
+        sheet: A workbook's sheet.
+        missing: Further spellings of a missing value, such as -999.
+
+    Example:
+        >>> DataOptions(target="label", drop="comment").drop
+        ['comment']
     """
 
     path: str | None = None
@@ -76,11 +92,20 @@ class DataOptions(FileOptions):
     num_workers: int = 0
     stream: bool | None = None
 
+    @property
+    def paths(self) -> list[str]:
+        return [path for path in (self.path, self.val_path, self.test_path) if path]
+
     def check(self) -> None:
-        """Refuse settings that are missing or that contradict each other."""
-        for name in ("path", "target"):
-            if getattr(self, name) is None:
-                raise ValueError(f"data.{name} is not set. Pass --data.{name}.")
+        """Refuse settings that contradict each other, or that would have no effect."""
+        for part in ("test", "val"):
+            size = f"{part}_size"
+            if getattr(self, f"{part}_path") and size in changed(self) and getattr(self, size):
+                raise ValueError(f"data.{size} and data.{part}_path are both set. Keep one.")
+        for name in set(map(str, self.keep + self.categorical)) & set(map(str, self.drop)):
+            raise ValueError(
+                f"data.drop and data.keep or categorical both list {name!r}. Keep one."
+            )
         for first, second in (("weight", "true_rate"), ("group", "time")):
             if getattr(self, first) is not None and getattr(self, second) is not None:
                 raise ValueError(f"data.{first} and data.{second} are both set. Keep one.")
@@ -101,6 +126,9 @@ class CostOptions:
         tp: The cost of a caught positive.
         tn: The cost of a passed negative.
         actions: The general form: for each action's name, its cost for each class.
+
+    Example:
+        >>> costs = CostOptions(fp=10, fn="amount")
     """
 
     fp: Cost | None = None

@@ -1,21 +1,19 @@
-"""From a file to training, validation and test rows."""
+"""From a table to training, validation and test rows."""
 
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from imbtrain.data.classes import Classes, count_labels
-from imbtrain.data.files import read_table
 from imbtrain.data.options import CostOptions, DataOptions
-from imbtrain.data.rows import Rows
+from imbtrain.data.reading.files import check_reading, read_table
+from imbtrain.data.reading.frames import TableLike
 from imbtrain.data.schema import Labelled, Schema
-from imbtrain.data.splits import Split, folds, hold_out
 from imbtrain.data.table import Table
-
-if TYPE_CHECKING:
-    from imbtrain.data.streaming import StreamSource
+from imbtrain.training.rows import Rows
+from imbtrain.training.splits import Split, folds, hold_out
 
 
 @dataclass
@@ -23,9 +21,7 @@ class Splits:
     """Encoded rows, and the schema that the training rows gave.
 
     Attributes:
-        test_table: The test rows as the file holds them.
-        stream: For a file too large to load, all its training rows in chunks of ``(x, y)``;
-            ``train`` is then only a sample.
+        test_table: The test rows before they were encoded.
     """
 
     schema: Schema
@@ -33,7 +29,6 @@ class Splits:
     val: Rows | None
     test: Rows | None
     test_table: Table | None
-    stream: "StreamSource | None" = None
 
     @classmethod
     def of(
@@ -52,18 +47,33 @@ class Splits:
 class Source:
     """A labelled table in memory, ready to be split."""
 
-    def __init__(self, options: DataOptions, costs: CostOptions, seed: int) -> None:
+    def __init__(
+        self,
+        rows: Labelled,
+        classes: Classes,
+        options: DataOptions,
+        costs: CostOptions,
+        seed: int,
+        unlabelled: int = 0,
+    ) -> None:
         options.check()
-        self.options, self.costs, self.seed = options, costs, seed
-        table = read_table(str(options.path), options, [options.target])
-        self.classes = Classes.fit(count_labels(table, options), options)
-        self.all = Labelled.of(table, self.classes, options)
-        self.notes = unlabelled_note(len(table) - len(self.all.labels))
-        self.groups = self.times = None
+        self.classes, self.options, self.costs, self.seed = classes, options, costs, seed
+        self.all, self.notes = rows, unlabelled_note(unlabelled)
         if options.group is not None:
-            self.groups = group_codes(self.all.table, options.group, "data.group")
+            rows.groups = group_codes(rows.table, options.group, "data.group")
         if options.time is not None:
-            self.times = time_values(self.all.table, options.time)
+            rows.times = time_values(rows.table, options.time)
+
+    @classmethod
+    def read(
+        cls, source: TableLike, options: DataOptions, costs: CostOptions, seed: int
+    ) -> "Source":
+        """From a file or a DataFrame that holds the target."""
+        check_reading(options, options.paths)
+        table = read_table(source, options, [options.target])
+        classes = Classes.fit(count_labels(table, options), options)
+        rows = Labelled.of(table, classes, options)
+        return cls(rows, classes, options, costs, seed, len(table) - len(rows.labels))
 
     def splits(self, *, validate: bool = True) -> Splits:
         """The split that the options ask for. Without ``validate``, those rows train too."""
@@ -77,7 +87,7 @@ class Source:
         return everything, path
 
     def folds(self, count: int) -> list[Split]:
-        return folds(self.all.labels, count, groups=self.groups, times=self.times, seed=self.seed)
+        return folds(self.all.labels, count, seed=self.seed, **self._order(slice(None)))
 
     def split(
         self, train: NDArray[np.intp], test: NDArray[np.intp] | str | None, validate: bool
@@ -95,11 +105,10 @@ class Source:
                 return schema.read(rows, self.options)
             return None if rows is None else self.all.take(rows)
 
-        splits = Splits.of(schema, labelled, held(val), held(test))
-        return replace(splits, train=replace(splits.train, **self._order(train)))
+        return Splits.of(schema, labelled, held(val), held(test))
 
-    def _order(self, rows: NDArray[np.intp]) -> dict[str, Any]:
-        order = {"groups": self.groups, "times": self.times}
+    def _order(self, rows: NDArray[np.intp] | slice) -> dict[str, Any]:
+        order = {"groups": self.all.groups, "times": self.all.times}
         return {name: values[rows] for name, values in order.items() if values is not None}
 
     def _hold_out(self, rows: NDArray[np.intp], share: float) -> Split:

@@ -1,11 +1,10 @@
-"""A file's rows in memory, with columns found by name."""
+"""Rows in memory, with columns found by name."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +33,7 @@ def suggest(name: object, known: Iterable[str]) -> str:
     return f"Choose from {', '.join(map(repr, names[:30]))}{' ...' * (len(names) > 30)}."
 
 
-def check_names(file: Path, names: Sequence[str]) -> None:
+def check_names(file: object, names: Sequence[str]) -> None:
     if len(names) > MAX_COLUMNS:
         raise ValueError(
             f"{file} has {len(names):,} columns, over the limit of {MAX_COLUMNS:,}. "
@@ -76,6 +75,11 @@ class Table:
     def take(self, rows: NDArray[np.intp]) -> "Table":
         sparse = None if self.sparse is None else self.sparse[rows]
         return replace(self, frame=self.frame.iloc[rows], sparse=sparse, settled=self.notation)
+
+    def chunks(self, rows: int) -> Iterator["Table"]:
+        if len(self) <= rows:
+            return iter([self])
+        return map(self.take, np.array_split(np.arange(len(self)), -(-len(self) // rows)))
 
     def has(self, name: object) -> bool:
         return name_key(name) in self._spellings

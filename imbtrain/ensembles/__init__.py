@@ -4,7 +4,7 @@ from imbtrain.ensembles.bagging import Bagging, Stacking
 from imbtrain.ensembles.base import Ensemble, HeldOut
 from imbtrain.ensembles.boosting import AdaOUBoost, RUSBoost
 from imbtrain.ensembles.decomposition import ErrorDecomposition, decompose_error
-from imbtrain.ensembles.table import TableModel
+from imbtrain.ensembles.table.model import TableModel
 
 __all__ = [
     "AdaOUBoost",

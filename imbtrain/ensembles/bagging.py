@@ -9,10 +9,10 @@ from torch import Tensor
 
 from imbtrain.checks import check_choice, check_count
 from imbtrain.ensembles.base import Ensemble
-from imbtrain.ensembles.blend import Blend
-from imbtrain.ensembles.fitting import Fitting, Resample
-from imbtrain.ensembles.pack import Network, build_pack
-from imbtrain.ensembles.recipe import Recipe
+from imbtrain.ensembles.blend import LogitBlend
+from imbtrain.ensembles.cross_fit import CrossFit, Resample
+from imbtrain.ensembles.schedule import Schedule
+from imbtrain.ensembles.stacked import Network, build_members
 from imbtrain.quotas import checked_ratio
 from imbtrain.seeding import derive_seed
 
@@ -33,6 +33,11 @@ class Bagging(Ensemble):
         lr: AdamW's learning rate.
         weight_decay: AdamW's weight decay.
         seed: By default a new one from torch's global generator.
+
+    Example:
+        >>> model = Bagging(lambda: torch.nn.Linear(4, 2), 2, members=2, steps=20)
+        >>> model.fit(torch.randn(60, 4), [1, 0, 0] * 20).predict_proba(torch.randn(3, 4)).shape
+        torch.Size([3, 2])
     """
 
     def __init__(
@@ -52,15 +57,15 @@ class Bagging(Ensemble):
         super().__init__(num_classes, check_count(members, "members", 2), seed)
         check_choice(resample, "resample", get_args(Resample))
         self.resample, self.ratio = resample, float(checked_ratio(ratio))
-        self.recipe = Recipe(steps, batch_size, lr, weight_decay)
-        self._add(build_pack(network, members, num_classes, self.seed))
+        self.schedule = Schedule(steps, batch_size, lr, weight_decay)
+        self._add(build_members(network, members, num_classes, self.seed))
 
-    def _fit(self, fitting: Fitting) -> Tensor:
-        feeds = [fitting.feed(pool, self.resample, self.ratio) for pool in fitting.pools]
-        return self.committees[0].fit(fitting, feeds, self.recipe)[0]
+    def _fit(self, fit: CrossFit) -> Tensor:
+        draws = [fit.draws(pool, self.resample, self.ratio) for pool in fit.pools]
+        return self.stages[0].fit(fit, draws, self.schedule)[0]
 
     def _fold_logits(self, x: Tensor) -> Tensor:
-        return self.committees[0](x)[0]
+        return self.stages[0](x)[0]
 
 
 class Stacking(Ensemble):
@@ -87,6 +92,11 @@ class Stacking(Ensemble):
 
     Reference:
         Wolpert (1992), Stacked Generalization.
+
+    Example:
+        >>> model = Stacking(lambda: torch.nn.Linear(4, 2), 2, folds=2, steps=20)
+        >>> model.fit(torch.randn(60, 4), [1, 0, 0] * 20).predict_proba(torch.randn(3, 4)).shape
+        torch.Size([3, 2])
     """
 
     def __init__(
@@ -106,19 +116,19 @@ class Stacking(Ensemble):
         super().__init__(num_classes, folds, seed)
         networks = network if isinstance(network, Sequence) else [network]
         bases = list(product(networks, [resample] if isinstance(resample, str) else resample))
-        self.blend = Blend(check_count(len(bases), "len(network) * len(resample)"))
+        self.blend = LogitBlend(check_count(len(bases), "len(network) * len(resample)"))
         self.resample, self.ratio = [way for _, way in bases], float(checked_ratio(ratio))
-        self.recipe = Recipe(steps, batch_size, lr, weight_decay)
+        self.schedule = Schedule(steps, batch_size, lr, weight_decay)
         for index, (build, way) in enumerate(bases):
             check_choice(way, "an item of resample", get_args(Resample))
-            self._add(build_pack(build, folds, num_classes, derive_seed(self.seed, index)))
+            self._add(build_members(build, folds, num_classes, derive_seed(self.seed, index)))
 
-    def _fit(self, fitting: Fitting) -> Tensor:
+    def _fit(self, fit: CrossFit) -> Tensor:
         scores = []
-        for committee, way in zip(self.committees, self.resample, strict=True):
-            feeds = [fitting.feed(pool, way, self.ratio) for pool in fitting.pools]
-            scores.append(committee.fit(fitting, feeds, self.recipe))
-        return self.blend.fit(torch.cat(scores), fitting)
+        for stage, way in zip(self.stages, self.resample, strict=True):
+            draws = [fit.draws(pool, way, self.ratio) for pool in fit.pools]
+            scores.append(stage.fit(fit, draws, self.schedule))
+        return self.blend.fit(torch.cat(scores), fit)
 
     def _fold_logits(self, x: Tensor) -> Tensor:
-        return self.blend(torch.cat([committee(x) for committee in self.committees]))
+        return self.blend(torch.cat([stage(x) for stage in self.stages]))

@@ -1,5 +1,7 @@
 """What all ensembles share: folds, calibration and prediction."""
 
+import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -11,12 +13,26 @@ from torch import Tensor, nn
 
 from imbtrain.checks import TensorLike, check_count
 from imbtrain.decision import Calibrator
-from imbtrain.ensembles.committee import Committee
-from imbtrain.ensembles.fitting import Fitting
-from imbtrain.ensembles.rows import Rows, as_features, chunk_rows, dense
+from imbtrain.ensembles.cross_fit import CrossFit
+from imbtrain.ensembles.stage import Stage
 from imbtrain.seeding import resolve_seed
+from imbtrain.training.rows import Rows, as_features, chunk_rows, dense
 
 EnsembleT = TypeVar("EnsembleT", bound="Ensemble")
+
+VALIDATION_OPTIONS = {
+    "val_check_interval",
+    "check_val_every_n_epoch",
+    "limit_val_batches",
+    "num_sanity_val_steps",
+}
+# From the keys of format 1. A user's own network lies deeper, under "stacked".
+_RENAMED_KEYS = {
+    r"^committees\.(\d+)\.": r"stages.\1.",
+    r"^(stages\.\d+)\.pack\.": r"\1.members.",
+    r"^(stages\.0\.members)\.ramps\.": r"\1.bins.",
+    r"^(stages\.0\.members)\.ramped$": r"\1.binned",
+}
 
 
 class HeldOut(NamedTuple):
@@ -32,9 +48,11 @@ class Ensemble(nn.Module):
     Attributes:
         held_out: After :meth:`fit`, the held-out rows' indices and calibrated probabilities.
             They are not part of the saved state.
+        columns: The names of the columns, if it was fitted on a DataFrame.
     """
 
     held_out: HeldOut
+    columns: list[str] | None = None
 
     def __init__(self, num_classes: int, folds: int, seed: int | None) -> None:
         super().__init__()
@@ -44,14 +62,14 @@ class Ensemble(nn.Module):
         self.num_classes = num_classes
         self.folds = check_count(folds, "folds", 2)
         self.seed = resolve_seed(seed)
-        self.committees: Any = nn.ModuleList()
+        self.stages: Any = nn.ModuleList()
 
-    def _add(self, pack: nn.Module) -> None:
-        self.committees.append(Committee(pack, self.folds, self.num_classes))
+    def _add(self, members: nn.Module) -> None:
+        self.stages.append(Stage(members, self.folds, self.num_classes))
         self.eval()
 
-    def _fit(self, fitting: Fitting) -> Tensor:
-        """Train the members. Returns the logits of ``fitting.held_rows``, ``(n, C)``."""
+    def _fit(self, fit: CrossFit) -> Tensor:
+        """Train the members. Returns the logits of ``fit.held_rows``, ``(n, C)``."""
         raise NotImplementedError
 
     def _fold_logits(self, x: Tensor) -> Tensor:
@@ -74,26 +92,33 @@ class Ensemble(nn.Module):
         Args:
             x: The rows, ``(N, ...)``. A sparse matrix is never made dense whole.
             y: Class indices, ``(N,)``.
-            weights: How many real-life rows each row stands for.
-            groups: Rows with the same value stay in one fold.
-            times: Each fold trains only on rows earlier than those it holds out.
+            weights: How many real-life rows each row stands for, ``(N,)``.
+            groups: Rows with the same value stay in one fold, ``(N,)``.
+            times: Each fold trains only on rows earlier than those it holds out, ``(N,)``.
             trainer: Options for Lightning's ``Trainer``. By default it uses one device, and
                 prints and writes nothing.
             checkpoints: A folder that lets the same call continue an interrupted fit.
         """
-        rows = Rows.checked(x, y, weights, self.num_classes)
+        unused = sorted(VALIDATION_OPTIONS & set(trainer or ()))
+        if unused:
+            raise ValueError(
+                f"{type(self).__name__} stops on its own folds and has no validation loop, so "
+                f"leave out trainer.{unused[0]}."
+            )
+        rows = Rows.checked(x, y, self.num_classes, weights, groups, times)
         folder = None if checkpoints is None else Path(checkpoints)
-        fitting = Fitting(rows, self.folds, groups, times, self.seed, trainer or {}, folder)
+        fit = CrossFit(rows, self.folds, self.seed, trainer or {}, folder)
+        self.columns = _column_names(x)
         self.eval()
         # Weights from an earlier fit would have seen the rows that this one holds out.
         self.calibrator.prior.zero_()
-        for committee in self.committees:
-            committee.reset()
-        held, home = torch.from_numpy(fitting.held_rows), self.calibrator.bias.device
+        for stage in self.stages:
+            stage.reset()
+        held, home = torch.from_numpy(fit.held_rows), self.calibrator.bias.device
         try:
             self.cpu()  # the Trainer chooses where members train, and all else runs here
-            logits = self._fit(fitting)
-            self.calibrator.fit(logits, rows.y[held], rows.weights[held])
+            logits = self._fit(fit)
+            self.calibrator.fit(logits, rows.y[held], rows.masses[held])
             held, order = held.sort()
             self.held_out = HeldOut(held, self.calibrator(logits[order]))
         finally:
@@ -111,8 +136,17 @@ class Ensemble(nn.Module):
         """Calibrated probabilities ``(N, C)`` for any number of rows, dense or sparse.
 
         This puts the model in evaluation mode, the only one that it was calibrated in.
+
+        Args:
+            x: The rows, ``(N, ...)``. A DataFrame must have the columns of the fit, in order.
         """
         self.eval()
+        given = _column_names(x)
+        if given and self.columns and given != self.columns:
+            raise ValueError(
+                f"x has the columns {given[:30]}, but the model was fitted on {self.columns[:30]}. "
+                "Pass x[model.columns], or use ImbalancedClassifier, which goes by name."
+            )
         features, like = as_features(x), self.calibrator.bias
         size = 16 * chunk_rows(features)
         starts = range(0, max(features.shape[0], 1), size)
@@ -124,3 +158,23 @@ class Ensemble(nn.Module):
         logits = self._fold_logits(x)
         probs = self.calibrator(logits.flatten(0, 1)).view_as(logits)
         return probs.mean(0).clamp_min(torch.finfo(probs.dtype).tiny).log()
+
+    def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        if self.columns:  # as bytes, so that the state is tensors only
+            text = bytearray(json.dumps(self.columns), "ascii")
+            state[prefix + "columns"] = torch.frombuffer(text, dtype=torch.uint8)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
+        names = state.pop(prefix + "columns", None)
+        self.columns = None if names is None else json.loads(bytes(names.tolist()))
+        for key in [key for key in state if key.startswith(prefix + "committees.")]:
+            name = key.removeprefix(prefix)
+            for old, new in _RENAMED_KEYS.items():
+                name = re.sub(old, new, name)
+            state[prefix + name] = state.pop(key)
+        super()._load_from_state_dict(state, prefix, *args)
+
+
+def _column_names(x: object) -> list[str] | None:
+    return list(map(str, x.columns)) if hasattr(x, "columns") else None

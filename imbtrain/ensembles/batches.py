@@ -1,21 +1,26 @@
-"""Feed each member of a pack from a sampler of its own."""
+"""Batches in which each member has rows from a sampler of its own."""
 
 from collections.abc import Iterator, Sequence
-from typing import cast
+from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from imbtrain.ensembles.rows import Index, Rows, take
-from imbtrain.functional.rules import blend
+from imbtrain.batches import WeightedBatch
 from imbtrain.samplers import EpochSampler
+from imbtrain.samplers.datasets import Weighted
+from imbtrain.samplers.fetching import batch_fetcher
+from imbtrain.samplers.indices import has_field, records, source_rows
+from imbtrain.training.loaders import training_dataset
+from imbtrain.training.rows import Index, Rows
 
 ROUND = 20  # steps in each of Lightning's epochs
 
 
-class Feed:
+class MemberDraws:
     """One member's rows: its sampler's epochs laid end to end.
 
     Args:
@@ -28,18 +33,18 @@ class Feed:
         self.sampler, self.pool, self.weights = sampler, pool, weights
         self._epoch, self._entries = -1, np.empty(0)
 
-    def read(self, start: int, count: int) -> tuple[NDArray, ...]:
-        """The source row, partner row, gap and weight of ``count`` entries from ``start`` on."""
+    def read(self, start: int, count: int) -> NDArray:
+        """``count`` entries from ``start`` on, by their places among all rows and with weights."""
         first, skip = divmod(start, len(self.sampler))
         epochs = range(first, (start + count - 1) // len(self.sampler) + 1)
         parts = [self._draw(epoch) for epoch in epochs]
         parts[0] = parts[0][skip : skip + count]
         entries = np.concatenate(parts)[:count]
-        if entries.dtype.names:
-            source, partner, gap = (entries[name] for name in entries.dtype.names)
-        else:
-            source, partner, gap = entries, entries, np.zeros(count, np.float32)
-        return self.pool[source], self.pool[partner], gap, self.weights.numpy()[source]
+        source = source_rows(entries)
+        fields = {"source": self.pool[source], "weight": self.weights.numpy()[source]}
+        if has_field(entries, "gap"):
+            fields |= {"partner": self.pool[entries["partner"]], "gap": entries["gap"]}
+        return records(**fields)
 
     def _draw(self, epoch: int) -> NDArray:
         if epoch != self._epoch:
@@ -48,37 +53,31 @@ class Feed:
         return self._entries
 
 
-class Batches:
+class MemberBatches:
     """Batches of ``(x, y, weights)``, ``(M, B, ...)``. A pass depends only on ``rounds`` so far."""
 
-    def __init__(self, rows: Rows, feeds: Sequence[Feed], batch_size: int) -> None:
-        self.rows, self.feeds, self.batch_size = rows, feeds, batch_size
+    def __init__(self, rows: Rows, draws: Sequence[MemberDraws], batch_size: int) -> None:
+        self.rows, self.draws, self.batch_size = rows, draws, batch_size
         self.rounds = 0
+        self._shape = rows.x.shape[1:] if rows.x.ndim > 2 else None
+        flat = replace(rows, x=cast(Tensor, rows.x).flatten(1)) if self._shape else rows
+        dataset = training_dataset(replace(flat, weights=None), draws[0].sampler, sparse=True)
+        self._fetch: Any = batch_fetcher(Weighted(dataset))
 
     def log_mix(self) -> Tensor:
         """Each member's log class shares, ``(M, C)``. A class never drawn counts half a row."""
-        drawn = torch.zeros(len(self.feeds), self.rows.num_classes)
-        for feed, row in zip(self.feeds, drawn, strict=True):
-            counts = cast(Tensor, feed.sampler.class_counts)
+        drawn = torch.zeros(len(self.draws), self.rows.num_classes)
+        for member, row in zip(self.draws, drawn, strict=True):
+            counts = cast(Tensor, member.sampler.class_counts)
             row[: len(counts)] = counts
         return drawn.clamp_min(0.5).log().log_softmax(1)
 
     def __len__(self) -> int:
         return ROUND
 
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        count, shape = ROUND * self.batch_size, (len(self.feeds), ROUND, self.batch_size)
+    def __iter__(self) -> Iterator[WeightedBatch]:
+        count, shape = ROUND * self.batch_size, (len(self.draws), ROUND, self.batch_size)
         start, self.rounds = self.rounds * count, self.rounds + 1
-        read = zip(*(feed.read(start, count) for feed in self.feeds), strict=True)
-        steps = (np.reshape(field, shape).swapaxes(0, 1).copy() for field in read)
-        for source, partner, gap, weights in zip(*steps, strict=True):
-            x = take(self.rows.x, source)
-            if gap.any():
-                ends, gaps = (
-                    (x.to_dense(), take(self.rows.x, partner).to_dense()),
-                    torch.from_numpy(gap),
-                )
-                x = blend(*ends, gaps)
-                if (flags := self.rows.flags) is not None:  # a fraction would mark a row as rare
-                    x = blend(*ends, gaps.round()).where(flags, x)
-            yield x, torch.from_numpy(self.rows.y.numpy()[source]), torch.from_numpy(weights)
+        entries = np.reshape([member.read(start, count) for member in self.draws], shape)
+        for batch in map(self._fetch, entries.swapaxes(0, 1)):
+            yield batch._replace(x=batch.x.unflatten(2, self._shape)) if self._shape else batch

@@ -7,7 +7,7 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax
 from torch import Tensor, nn
 
-from imbtrain.ensembles.fitting import Fitting
+from imbtrain.ensembles.cross_fit import CrossFit
 
 # Nats that it costs to move the weights apart. A few rare rows cannot justify a lopsided blend.
 _EVENNESS = 20.0
@@ -15,7 +15,7 @@ _LEAST_WEIGHT = 0.01
 _ROWS = 200_000  # of each class
 
 
-class Blend(nn.Module):
+class LogitBlend(nn.Module):
     """A weighted sum of ``count`` models' logits, with one positive weight for each model."""
 
     weights: Tensor
@@ -24,10 +24,10 @@ class Blend(nn.Module):
         super().__init__()
         self.register_buffer("weights", torch.full((count,), 1 / count))
 
-    def fit(self, logits: Tensor, fitting: Fitting) -> Tensor:
-        """Learn from the logits ``(K, n, C)`` of ``fitting.held_rows``, and return their blend."""
-        kept, weights = fitting.rows.thinned(fitting.held_rows, _ROWS, fitting.seed)
-        labels = fitting.rows.y[fitting.held_rows[kept]]
+    def fit(self, logits: Tensor, fit: CrossFit) -> Tensor:
+        """Learn from the logits ``(K, n, C)`` of ``fit.held_rows``, and return their blend."""
+        kept, weights = fit.rows.thinned(fit.held_rows, _ROWS, fit.seed)
+        labels = fit.rows.y[fit.held_rows[kept]]
         found = _regress(
             logits[:, kept].mT.double().contiguous().numpy(), labels.numpy(), weights.numpy()
         )

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from imbtrain.checks import check_count
 from imbtrain.ensembles.base import Ensemble
-from imbtrain.ensembles.fitting import Fitting
-from imbtrain.ensembles.pack import Network, build_pack
-from imbtrain.ensembles.recipe import Recipe
-from imbtrain.ensembles.rows import Index, Rows
+from imbtrain.ensembles.cross_fit import CrossFit
+from imbtrain.ensembles.schedule import Schedule
+from imbtrain.ensembles.stacked import Network, build_members
 from imbtrain.quotas import checked_ratio
 from imbtrain.seeding import derive_seed
+from imbtrain.training.rows import Index, Rows
 
 # A member no better than chance keeps next to no say, and a flawless one a finite say.
 _LEAST_ERROR, _MOST_ERROR = 1e-4, 0.4999
@@ -29,14 +29,14 @@ class Voting(Ensemble):
         super().__init__(num_classes, folds, seed)
         self.register_buffer("votes", torch.ones(voters, folds))
 
-    def _fuse_held(self, logits: Tensor, fitting: Fitting) -> Tensor:
+    def _fuse_held(self, logits: Tensor, fit: CrossFit) -> Tensor:
         """From the members' logits for the held-out rows, ``(K, n, C)``, to their folds'."""
-        sizes = torch.tensor([len(held) for held in fitting.held])
+        sizes = torch.tensor([len(held) for held in fit.held])
         shares = (self.votes / self.votes.sum(0)).cpu().repeat_interleave(sizes, 1)
         return (shares[..., None] * logits).sum(0)
 
     def _fold_logits(self, x: Tensor) -> Tensor:
-        logits = torch.cat([committee(x) for committee in self.committees])
+        logits = torch.cat([stage(x) for stage in self.stages])
         return torch.einsum("kf,kfnc->fnc", self.votes / self.votes.sum(0), logits)
 
 
@@ -60,6 +60,11 @@ class RUSBoost(Voting):
     Reference:
         Seiffert, Khoshgoftaar, Van Hulse and Napolitano (2010), RUSBoost: A Hybrid Approach to
         Alleviating Class Imbalance.
+
+    Example:
+        >>> model = RUSBoost(lambda: torch.nn.Linear(4, 2), 2, rounds=2, folds=2, steps=20)
+        >>> model.fit(torch.randn(60, 4), [1, 0, 0] * 20).predict_proba(torch.randn(3, 4)).shape
+        torch.Size([3, 2])
     """
 
     def __init__(
@@ -78,27 +83,27 @@ class RUSBoost(Voting):
     ) -> None:
         super().__init__(num_classes, check_count(rounds, "rounds"), folds, seed)
         self.ratio = float(checked_ratio(ratio))
-        self.recipe = Recipe(steps, batch_size, lr, weight_decay)
+        self.schedule = Schedule(steps, batch_size, lr, weight_decay)
         for turn in range(rounds):
-            self._add(build_pack(network, folds, num_classes, derive_seed(self.seed, turn)))
+            self._add(build_members(network, folds, num_classes, derive_seed(self.seed, turn)))
 
-    def _fit(self, fitting: Fitting) -> Tensor:
-        rows, pools = fitting.rows, fitting.pools
+    def _fit(self, fit: CrossFit) -> Tensor:
+        rows, pools = fit.rows, fit.pools
         # A weight for each row and each class that it could be mistaken for.
-        mistakes = [rows.weights[pool, None].repeat(1, self.num_classes) for pool in pools]
+        mistakes = [rows.masses[pool, None].repeat(1, self.num_classes) for pool in pools]
         for pool, weights in zip(pools, mistakes, strict=True):
             weights.scatter_(1, rows.y[pool, None], 0)
         held = []
-        for turn, committee in enumerate(self.committees):
-            feeds = [
-                fitting.feed(pool, "under", self.ratio, weights.sum(1))
+        for turn, stage in enumerate(self.stages):
+            draws = [
+                fit.draws(pool, "under", self.ratio, weights.sum(1))
                 for pool, weights in zip(pools, mistakes, strict=True)
             ]
-            held.append(committee.fit(fitting, feeds, self.recipe))
-            for fold, logits in enumerate(committee.score(rows.x, pools)):
-                probs = (logits[0] - fitting.log_prior).softmax(1)
+            held.append(stage.fit(fit, draws, self.schedule))
+            for fold, logits in enumerate(stage.score(rows.x, pools)):
+                probs = (logits[0] - fit.log_prior).softmax(1)
                 self.votes[turn, fold] = boost(mistakes[fold], probs, rows.y[pools[fold]])
-        return self._fuse_held(torch.cat(held), fitting)
+        return self._fuse_held(torch.cat(held), fit)
 
 
 def boost(mistakes: Tensor, probs: Tensor, labels: Tensor) -> Tensor:
@@ -133,6 +138,11 @@ class AdaOUBoost(Voting):
     Reference:
         Peng and Yao (2010), AdaOUBoost: Adaptive Over-sampling and Under-sampling to Boost the
         Concept Learning in Large Scale Imbalanced Data Sets.
+
+    Example:
+        >>> model = AdaOUBoost(lambda: torch.nn.Linear(4, 2), 2, subsets=2, folds=2, steps=20)
+        >>> model.fit(torch.randn(60, 4), [1, 0, 0] * 20).predict_proba(torch.randn(3, 4)).shape
+        torch.Size([3, 2])
     """
 
     def __init__(
@@ -154,28 +164,28 @@ class AdaOUBoost(Voting):
         voters = check_count(subsets, "subsets") * check_count(len(ratios), "len(ratios)")
         super().__init__(num_classes, voters, folds, seed)
         self.subsets, self.ratios = subsets, [float(checked_ratio(ratio)) for ratio in ratios]
-        self.recipe = Recipe(steps, batch_size, lr, weight_decay)
-        self._add(build_pack(network, voters * folds, num_classes, self.seed))
+        self.schedule = Schedule(steps, batch_size, lr, weight_decay)
+        self._add(build_members(network, voters * folds, num_classes, self.seed))
 
-    def _fit(self, fitting: Fitting) -> Tensor:
-        rows, committee = fitting.rows, self.committees[0]
-        splits = [split_common(rows, pool, self.subsets, self.seed) for pool in fitting.pools]
-        feeds = [
-            fitting.feed(parts[subset], "borderline", ratio)
+    def _fit(self, fit: CrossFit) -> Tensor:
+        rows, stage = fit.rows, self.stages[0]
+        splits = [split_common(rows, pool, self.subsets, self.seed) for pool in fit.pools]
+        draws = [
+            fit.draws(parts[subset], "borderline", ratio)
             for subset in range(self.subsets)
             for ratio in self.ratios
             for parts in splits
         ]
-        held = committee.fit(fitting, feeds, self.recipe)
-        judged = [pool[rows.thinned(pool, _JUDGED_ROWS, self.seed)[0]] for pool in fitting.pools]
-        for fold, logits in enumerate(committee.score(rows.x, judged)):
+        held = stage.fit(fit, draws, self.schedule)
+        judged = [pool[rows.thinned(pool, _JUDGED_ROWS, self.seed)[0]] for pool in fit.pools]
+        for fold, logits in enumerate(stage.score(rows.x, judged)):
             part = judged[fold]
-            wrong = (logits - fitting.log_prior).argmax(2) != rows.y[part]
-            balanced = rows.weights[part] / rows.totals(part)[rows.y[part]]
+            wrong = (logits - fit.log_prior).argmax(2) != rows.y[part]
+            balanced = rows.masses[part] / rows.totals(part)[rows.y[part]]
             error, classes = wrong.double() @ balanced / balanced.sum(), balanced.sum()
             # Rescaled so that guessing errs half the time, however many classes there are.
             self.votes[:, fold] = _vote(error / (error + (1 - error) * (classes - 1)))
-        return self._fuse_held(held, fitting)
+        return self._fuse_held(held, fit)
 
 
 def split_common(rows: Rows, pool: Index, count: int, seed: int) -> list[Index]:

@@ -8,10 +8,10 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from imbtrain.checks import TensorLike, as_labels, as_probabilities, check_count
-from imbtrain.data.splits import hold_out
-from imbtrain.ensembles.rows import Index, check_column
 from imbtrain.functional.tensors.weights import as_weights
 from imbtrain.seeding import derive_seed, resolve_seed
+from imbtrain.training.rows import Index, as_column
+from imbtrain.training.splits import hold_out
 
 
 class ErrorDecomposition(NamedTuple):
@@ -53,21 +53,25 @@ def decompose_error(
 
     Args:
         train: Trains on the given row numbers, and returns probabilities for the test rows.
-        labels: The training rows' classes. Each half has half of each class.
-        test_labels: The test rows' classes.
-        true_probs: The test rows' true probabilities, if known. The error is then the one
+        labels: The training rows' classes, ``(N,)``. Each half has half of each class.
+        test_labels: The test rows' classes, ``(T,)``.
+        true_probs: Their true probabilities ``(T, C)``, if known. The error is then the one
             expected over their labels, and the noise is reported apart from the bias.
-        weights: How many real-life rows each test row stands for.
-        groups: Training rows with the same value are drawn together.
+        weights: How many real-life rows each test row stands for, ``(T,)``.
+        groups: Training rows with the same value are drawn together, ``(N,)``.
         rounds: How many times to train.
         seed: Of the halves.
 
     Reference:
         Geman, Bienenstock and Doursat (1992), Neural Networks and the Bias/Variance Dilemma.
+
+    Example:
+        >>> decompose_error(lambda rows: [0.5, 0.5], [0, 1] * 4, [0, 1], rounds=2)
+        ErrorDecomposition(error=0.25, bias_squared=0.25, variance=0.0, noise=None)
     """
     check_count(rounds, "rounds", 2)
     seed, classes = resolve_seed(seed), as_labels(labels).cpu()
-    check_column(groups, "groups", len(classes))
+    as_column(groups, "groups", len(classes))
     truth = as_labels(test_labels, "test_labels").cpu()
     shares = as_weights(weights, truth)
     if not shares.any():

@@ -1,4 +1,4 @@
-"""Runs that a config describes: fit, predict, evaluate and compare."""
+"""From a table and a method to a run that scores and decides new rows."""
 
 import lazy_loader
 

@@ -4,8 +4,10 @@ import inspect
 import pkgutil
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ from torch import nn
 
 from imbtrain.data.classes import Classes
 from imbtrain.data.table import suggest
-from imbtrain.experiment.config import Component, Spec, as_spec
+from imbtrain.experiment.method import Component, Spec, as_spec
 from imbtrain.functional import Resampled, smote, smote_enn, smote_tomek
 
 _LIGHTNING = "lightning.pytorch"
@@ -73,6 +75,16 @@ def parameters(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return found
 
 
+def check_arguments(spec: Spec, role: str) -> Callable[..., Any]:
+    """What ``spec`` uses, if that takes its arguments. A user's own class checks them itself."""
+    target, name = find(spec, role), spec["use"]
+    known = parameters(target)
+    for key in spec if "." not in name or name.startswith("imbtrain.") else ():
+        if key not in (*known, "use"):
+            raise ValueError(f"{role} {name} has no argument {key!r}. {suggest(key, known)}")
+    return target
+
+
 def prepare(
     component: Component,
     role: str,
@@ -88,12 +100,8 @@ def prepare(
         classes: Lets ``counts`` go by class name.
     """
     spec = as_spec(component)
-    target = find(spec, role)
+    target = check_arguments(spec, role)
     name, known = spec.pop("use"), parameters(target)
-    own_code = "." in name and not name.startswith("imbtrain.")
-    for key in spec:
-        if key not in known and not own_code:
-            raise ValueError(f"{role} {name} has no argument {key!r}. {suggest(key, known)}")
     if classes and isinstance(spec.get("counts"), dict):
         counts = spec["counts"].items()
         spec["counts"] = {classes.index(label, f"{role}.counts"): n for label, n in counts}
@@ -124,6 +132,30 @@ def build_nested(
         return prepare(value, role, supplied)
     built = build(value, role, supplied, classes)
     return built.source if isinstance(built, Resampled) else built
+
+
+def by_name(value: Any, role: str) -> Any:
+    """``value`` as a config would write it: classes by their names, and plain numbers."""
+    if isinstance(value, Mapping):
+        return {by_name(key, role): by_name(item, role) for key, item in value.items()}
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, list | tuple):
+        return [by_name(item, role) for item in value]
+    if isinstance(value, str | int | float | None):
+        return value
+    if isinstance(value, PathLike):
+        return fspath(value)
+    name = getattr(value, "__name__", "<")
+    for candidate in (name, f"{getattr(value, '__module__', '')}.{name}"):
+        with suppress(ValueError, KeyError):
+            if find({"use": candidate}, role) is value:
+                return candidate
+    raise TypeError(
+        f"{role} holds {value!r:.80}, which a saved run could not build again. Pass a name, or a "
+        "class that a module defines at its top level, with any arguments as in "
+        "{'use': FocalLoss, 'gamma': 1}."
+    )
 
 
 def foreign_names(value: Any, role: str) -> list[str]:

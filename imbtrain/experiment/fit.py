@@ -1,107 +1,186 @@
-"""``imbtrain fit``."""
+"""The one path from encoded rows to a run: train, then calibrate on held-out logits."""
 
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from imbtrain.data.source import Source, Splits
-from imbtrain.data.streaming import StreamSource, should_stream
-from imbtrain.ensembles import decompose_error
-from imbtrain.experiment.config import Experiment, FitConfig, repeatable
-from imbtrain.experiment.outcome import Outcome
-from imbtrain.experiment.own_data import train_on_datamodule
-from imbtrain.experiment.progress import is_first_process, say
-from imbtrain.experiment.report import REPORT_FILES, write_report
+from imbtrain.batches import batch_costs
+from imbtrain.callbacks import Calibrate
+from imbtrain.costs import CostMatrix
+from imbtrain.data.options import changed
+from imbtrain.data.schema import Schema
+from imbtrain.data.source import Splits
+from imbtrain.data.streaming import StreamedSplits
+from imbtrain.data.table import suggest
+from imbtrain.ensembles import Ensemble
+from imbtrain.experiment.components import build, build_nested, find, parameters, prepare
+from imbtrain.experiment.method import Method, as_spec, as_specs
+from imbtrain.experiment.model_spec import ModelSpec
+from imbtrain.experiment.rebalance import rebalanced
 from imbtrain.experiment.run import Run
-from imbtrain.experiment.store import RUN_FILES, output_folder, resumable, save_run, staged
-from imbtrain.experiment.summary import scores_grid, sentence, show
-from imbtrain.experiment.training import check_one_device, resolved, train
+from imbtrain.functional.losses import regrets
+from imbtrain.losses import CostLoss, ExpectedCostLoss
+from imbtrain.models import Classifier
+from imbtrain.seeding import seeded_globally
+from imbtrain.training.loaders import scoring_loader, training_loader
+from imbtrain.training.network import fit_network
+from imbtrain.training.rows import Rows
+
+_LEAST_GAIN = 1e-3  # of the log loss that the class shares alone would give
 
 
-def fit(config: FitConfig) -> None:
-    """Train, score the test rows, save the run and print its result."""
-    streamed = not config.datamodule and should_stream(config.data)
-    config = resolved(config, tabular=not (config.datamodule or streamed))
-    if config.bias_variance:
-        check_one_device(config, "bias_variance")
-        if streamed or not (config.data.test_size or config.data.test_path):
-            raise ValueError("bias_variance needs test rows, and a table that fits in memory.")
-    out = output_folder(config)
-    with staged(out, RUN_FILES, config.overwrite) as stage, resumable(stage, config) as workspace:
-        if config.datamodule:
-            run, outcome = train_on_datamodule(config, workspace)
+@dataclass
+class Fit:
+    """Trains a resolved ``method``.
+
+    Attributes:
+        checkpoints: A folder from which a second fit continues an interrupted one.
+        watchers: Callbacks that show the progress.
+    """
+
+    method: Method
+    seed: int
+    checkpoints: Path | None = None
+    watchers: Sequence[Callback] = ()
+
+    def on(self, splits: Splits) -> Run:
+        with self.new_run(splits.schema) as run:
+            if run.budget_column is not None:  # before any time is spent
+                splits.schema.check_column(run.budget_column, "decision.per")
+            train = self._ensemble if isinstance(run.model, Ensemble) else self._network
+            run.calibrate(*train(run, splits))
+        return run.eval()
+
+    @contextmanager
+    def new_run(self, schema: Schema) -> Iterator[Run]:
+        """An untrained run. The global generators follow the seed meanwhile, and are put back."""
+        loss = self.method.loss and find(as_spec(self.method.loss), "loss")
+        kind = loss if isinstance(loss, type) else object
+        by_action = issubclass(kind, ExpectedCostLoss)
+        parts = {
+            part: as_spec(component) if (component := getattr(self.method, part)) else None
+            for part in ("network", "module", "ensemble")
+        }
+        if parts["ensemble"] and "batch_size" in changed(schema.options):
+            parts["ensemble"]["batch_size"] = schema.options.batch_size
+        spec = ModelSpec(
+            in_features=schema.encoder.width or None,
+            outputs=len(schema.costs.actions if by_action else schema.classes),
+            calibrated=not (by_action or (issubclass(kind, CostLoss) and schema.costs.columns)),
+            seed=self.seed,
+            decision=as_spec(self.method.decision or "MinExpectedCost"),
+            **parts,
+        )
+        with seeded_globally(self.seed):
+            yield Run(schema, spec)
+
+    def _ensemble(self, run: Run, splits: Splits) -> tuple[Tensor, Rows]:
+        rows, model = splits.train, run.model
+        assert isinstance(model, Ensemble)
+        order = {"groups": rows.groups, "times": rows.times}
+        options, folder = self._trainer_options([]), self.checkpoints
+        model.fit(
+            rows.x, rows.y, weights=rows.weights, trainer=options, checkpoints=folder, **order
+        )
+        model.cpu()
+        if splits.val is not None:
+            return run.logits(splits.val.x), splits.val
+        probs = model.held_out.probs.double().clamp_min(torch.finfo(torch.float32).tiny)
+        return probs.log(), rows[model.held_out.rows.numpy()]
+
+    def _network(self, run: Run, splits: Splits) -> tuple[Tensor, Rows]:
+        (rows, sampler, counts), val = rebalanced(self.method, splits, self.seed), splits.val
+        assert val
+        assert val.costs
+        assert rows.costs
+        options, is_streamed = splits.schema.options, isinstance(splits, StreamedSplits)
+        priced = rows.costs.per_example and not run.spec.calibrated
+        if priced and is_streamed:
+            raise ValueError(
+                "A streamed file takes no loss with costs from columns. Leave it out, or load the "
+                "file with --data.stream false."
+            )
+        val_priced = val.costs.per_example and not self.method.module
+        calibrate = Calibrate(
+            self.head,
+            batch_costs if val_priced else None if val.costs.per_example else val.costs,
+            weights=None if val.weights is None else "weights",
+        )
+        self.train(
+            run,
+            self.module(run, counts, rows.costs),
+            calibrate,
+            250 if is_streamed else min(max(50, len(rows) // (8 * options.batch_size)), 2000),
+            train_dataloaders=training_loader(
+                rows, sampler, options.batch_size, options.num_workers, priced
+            ),
+            val_dataloaders=scoring_loader(val, val_priced),
+        )
+        return run.logits(val.x), val
+
+    @property
+    def head(self) -> str | None:
+        """The submodule that gives the logits. Whatever a network returns is its logits."""
+        return self.method.head if self.method.module else "network"
+
+    def module(self, run: Run, counts: Tensor | None, costs: CostMatrix) -> Any:
+        """The LightningModule that trains the run's network."""
+        method = self.method
+        if method.module:
+            return run.model
+        supplied: dict[str, Any] = {} if counts is None else {"counts": counts.clamp_min(1)}
+        if costs.per_example:
+            supplied["unit"] = float(regrets(costs.by_action).mean())
         else:
-            source = (StreamSource if streamed else Source)(config.data, config.costs, config.seed)
-            run, outcome = _train_on_table(config, source, workspace)
-        if not is_first_process():
-            return
-        save_run(run, stage / "result")
-        (stage / "result" / "config.yaml").write_text(repeatable(config), encoding="utf-8")
-        if outcome:
-            figures = outcome.figures()
-            figures |= {"summary": sentence(figures), "notes": run.schema.notes + outcome.caveats()}
-            if config.bias_variance:
-                assert isinstance(source, Source)
-                figures["bias_variance"] = bias_and_variance(config, source)
-            write_report(stage / "result", f"Test result of {out.name}", figures, outcome)
-    for name in REPORT_FILES:  # they describe the model that was replaced
-        for stale in out.glob(f"evaluation-*/{name}") if config.overwrite else ():
-            stale.unlink()
-    if outcome:
-        show(scores_grid(figures), figures["summary"], *outcome.caveats())
-    print(f"Saved the run in {out}" + (", with report.html." if outcome else ". No test rows."))
+            supplied["costs"] = costs
+        spec = as_spec(method.loss or "Loss")
+        spec |= {
+            key: torch.tensor(spec[key]).float() for key in spec.keys() & {"weight", "pos_weight"}
+        }
+        loss = build(spec, "loss", supplied)
+        return Classifier(
+            run.model,
+            loss,
+            optimizer=prepare(method.optimizer, "optimizer") if method.optimizer else None,
+            costs=batch_costs if costs.per_example and isinstance(loss, CostLoss) else None,
+        )
 
+    def train(
+        self,
+        run: Run,
+        module: LightningModule,
+        calibrate: Calibrate,
+        interval: int | None,
+        **data: Any,
+    ) -> Trainer:
+        """Train ``module``, validating every ``interval`` steps or else every epoch."""
+        specs, calibrated = as_specs(self.method.callbacks), run.spec.calibrated
+        callbacks = [build(spec, "callbacks", {"seed": self.seed}) for spec in specs]
+        options = self._trainer_options(callbacks + [calibrate] * calibrated)
+        if interval and "check_val_every_n_epoch" not in options:
+            options.setdefault("val_check_interval", interval)
+        if type(options.get("val_check_interval")) is int:  # steps, which may span short epochs
+            options.setdefault("check_val_every_n_epoch", None)
+        # Without a least gain, classes that separate would train for ever.
+        gain = _LEAST_GAIN * float(torch.special.entr(torch.tensor(run.schema.shares)).sum())
+        monitor, patience = "val/log_loss" if calibrated else "val/loss", self.method.patience
+        return fit_network(module, options, monitor, gain, patience, self.checkpoints, **data)
 
-def _train_on_table(
-    config: FitConfig, source: Source | StreamSource, workspace: Path
-) -> tuple[Run, Outcome | None]:
-    splits = source.splits(validate=not config.ensemble)
-    say(_described(splits))
-    for note in splits.schema.notes:
-        say(note)
-    run = train(config, splits, workspace)
-    return run, None if splits.test is None else run.outcome_on(splits.test, splits.test_table)
-
-
-def _described(splits: Splits) -> str:
-    parts = {"training": splits.train, "validation": splits.val, "test": splits.test}
-    sizes = ", ".join(f"{len(rows):,} {part}" for part, rows in parts.items() if rows)
-    names, rows = splits.schema.classes.names, splits.train
-    totals = rows.y.bincount(rows.weights, len(names))
-    classes = f"The positive class is {names[1]!r}" if len(names) == 2 else f"{len(names)} classes"
-    share = (totals[1] if len(names) == 2 else totals.min()) / totals.sum()
-    which = "" if len(names) == 2 else "the rarest "
-    return f"Rows: {sizes}. {classes} ({which}{100 * share:.3g}%)."
-
-
-def bias_and_variance(config: Experiment, source: Source) -> dict[str, Any]:
-    """Retrain on resampled training rows, and split the error on the test rows."""
-    pool, test = source.test_split()
-    if test is None:
-        raise ValueError("bias_variance needs test rows. Set data.test_size above 0.")
-    held = source.split(pool, test, validate=False).test
-    assert held
-
-    def probabilities(rows: NDArray[np.intp]) -> Tensor:
-        splits = source.split(pool[rows], test, validate=not config.ensemble)
-        assert splits.test
-        with TemporaryDirectory() as workspace:
-            run = train(replace(config, decision=None), splits, Path(workspace), quiet=True)
-        return run.outcome_on(splits.test).scores
-
-    say(f"Retraining {config.bias_variance} times for bias and variance.")
-    parts = decompose_error(
-        probabilities,
-        source.all.labels[pool],
-        held.y,
-        weights=held.weights,
-        groups=None if source.groups is None else source.groups[pool],
-        rounds=config.bias_variance,
-        seed=config.seed,
-    )
-    return {name: getattr(parts, name) for name in ("error", "bias_squared", "variance")}
+    def _trainer_options(self, callbacks: list[Any]) -> dict[str, Any]:
+        given, known = self.method.trainer or {}, parameters(Trainer)
+        for key in given:
+            if key not in known:
+                raise ValueError(f"trainer has no option {key!r}. {suggest(key, known)}")
+            if key in ("callbacks", "enable_checkpointing"):
+                raise ValueError(
+                    f"A run sets trainer.{key} itself. List callbacks at the top level."
+                )
+        options = {key: build_nested(value, "trainer") for key, value in given.items()}
+        watchers = () if options.get("enable_progress_bar") else self.watchers
+        return options | {"callbacks": [*callbacks, *watchers]}

@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from imbtrain.batches import LabelSource, batch_labels, weight_source
+from imbtrain.batches import LabelSource, NamedBatch, batch_labels, weight_source
 from imbtrain.costs import CostMatrix
 from imbtrain.losses import CostLoss, Loss
 from imbtrain.samplers.datasets import Weighted
@@ -17,16 +17,21 @@ from imbtrain.samplers.wiring import layers
 class Classifier(LightningModule):
     """Trains ``network`` on batches of ``(x, y)``, logging ``train/loss``, ``val/loss`` and so on.
 
-    The loss gets the importance weights of a dataset that a sampler has wrapped.
+    The loss gets the row weights of a ``TableDataModule``, and the importance weights of a dataset
+    that a sampler has wrapped.
 
     Args:
-        network: From a batch's ``x`` to logits.
+        network: From a batch's ``x``, ``(N, ...)``, to logits ``(N, C)``.
         loss: From logits and labels to a number. By default cross-entropy, for one logit too.
         lr: AdamW's learning rate.
         weight_decay: AdamW's weight decay.
         optimizer: From the parameters to another optimizer, in place of AdamW.
         costs: From a batch to its rows' costs, for a loss that takes costs.
-        weights: Where a batch holds further row weights: a position or a function.
+        weights: Where a batch holds further row weights: a position, a field or a function.
+
+    Example:
+        >>> Classifier(nn.Linear(4, 2))(torch.zeros(3, 4)).shape
+        torch.Size([3, 2])
     """
 
     def __init__(
@@ -54,7 +59,9 @@ class Classifier(LightningModule):
         return self.network(x)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        wrapped = any(isinstance(part, Weighted) for part in layers(self.trainer.train_dataloader))
+        wrapped = not isinstance(batch, NamedBatch) and any(
+            isinstance(part, Weighted) for part in layers(self.trainer.train_dataloader)
+        )
         loss = self._loss(batch, [batch[-1]] if wrapped else [])
         if self.trainer.loggers:  # logging is a large part of a small network's step
             self.log("train/loss", loss, batch_size=len(batch[1]))
@@ -81,6 +88,8 @@ class Classifier(LightningModule):
             y = y.to(logits).view_as(logits)
         extras: dict[str, Any] = {} if self.costs is None else {"costs": self.costs(batch)}
         source = weight_source(self.weights, getattr(self.trainer, "datamodule", None))
+        if self.weights is None and isinstance(batch, NamedBatch):
+            source = "weights" if "weights" in batch._fields else None
         if source is not None:
             weights = [*weights, batch_labels(batch, source, "weights")]
         if weights:

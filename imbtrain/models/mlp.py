@@ -18,6 +18,11 @@ class MLP(nn.Module):
         hidden: Each hidden layer's width; none gives a linear model.
         dropout: The share of each hidden layer's outputs dropped in training.
         cosine: End in a :class:`CosineHead`, as :class:`LDAMLoss` wants.
+
+    Example:
+        >>> import torch
+        >>> MLP(4, 2, hidden=[8])(torch.zeros(3, 4)).shape
+        torch.Size([3, 2])
     """
 
     def __init__(

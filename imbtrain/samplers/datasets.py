@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from imbtrain.batches import LABEL_KEYS
+from imbtrain.batches import LABEL_KEYS, NamedBatch, named_batch
 from imbtrain.checks import as_tensor
 from imbtrain.devices import moved
 from imbtrain.functional.rules import blend
@@ -54,6 +54,8 @@ def passes_weights_on(dataset: Any) -> bool:
 
 
 def with_weight(item: Any, weight: Any) -> Any:
+    if isinstance(item, NamedBatch):
+        return named_batch(**item._asdict() | {"weights": getattr(item, "weights", 1) * weight})
     if isinstance(item, Mapping):
         if "weight" in item:
             raise ValueError("The dataset's items already have the key 'weight'. Rename it.")

@@ -22,18 +22,18 @@ class Window:
         labels: Their classes.
         columns: For single rows, one array of the items themselves. For chunks, a tensor for
             each field.
-        keys: The fields' names, if the chunks are dicts.
+        like: If the chunks are dicts or named tuples, one with no values.
     """
 
     labels: np.ndarray
     columns: list[Any]
-    keys: list[Any] | None = None
+    like: Any = None
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, rows: np.ndarray | slice) -> "Window":
-        return Window(self.labels[rows], [column[rows] for column in self.columns], self.keys)
+        return Window(self.labels[rows], [column[rows] for column in self.columns], self.like)
 
     @property
     def _has_tensors(self) -> bool:
@@ -46,20 +46,20 @@ class Window:
             return first
         concatenate: Any = torch.cat if first._has_tensors else np.concatenate
         columns = [concatenate(parts) for parts in zip(*(w.columns for w in windows), strict=True)]
-        return Window(np.concatenate([w.labels for w in windows]), columns, first.keys)
+        return Window(np.concatenate([w.labels for w in windows]), columns, first.like)
 
     def items(self) -> Iterable[Any]:
         """The rows one by one."""
         if not self._has_tensors:
             return self.columns[0].tolist()
         rows = zip(*self.columns, strict=True)
-        return (dict(zip(self.keys, row, strict=True)) for row in rows) if self.keys else rows
+        return rows if self.like is None else (_shaped(row, self.like) for row in rows)
 
     def batch(self) -> Any:
         """The rows as default collation would give them."""
         if not self._has_tensors:
             return default_collate(self.items())  # type: ignore[arg-type]
-        return dict(zip(self.keys, self.columns, strict=True)) if self.keys else self.columns
+        return self.columns if self.like is None else _shaped(self.columns, self.like)
 
 
 def windows_of_rows(source: Iterable[Any], size: int, labels: LabelSource) -> Iterator[Window]:
@@ -81,14 +81,16 @@ def windows_of_chunks(source: Iterable[Any], size: int, labels: LabelSource) -> 
     held = 0
     for chunk in source:
         classes = as_labels(batch_labels(chunk, labels), "A chunk's labels").cpu().numpy()
-        keys = list(chunk) if isinstance(chunk, Mapping) else None
-        columns = [as_tensor(field, "A chunk") for field in (chunk.values() if keys else chunk)]
+        fields = chunk.values() if isinstance(chunk, Mapping) else chunk
+        columns = [as_tensor(field, "A chunk") for field in fields]
+        is_named = isinstance(chunk, Mapping) or hasattr(chunk, "_make")
+        like = _shaped([None] * len(columns), chunk) if is_named else None
         if any(column.shape[:1] != classes.shape for column in columns):
             raise ValueError(
                 f"A chunk has {len(classes)} labels and fields of shapes "
                 f"{[tuple(column.shape) for column in columns]}. Give each field one entry a row."
             )
-        waiting.append(Window(classes, columns, keys))
+        waiting.append(Window(classes, columns, like))
         if (held := held + len(classes)) >= size:
             yield Window.join(waiting)
             waiting, held = [], 0
@@ -109,6 +111,10 @@ def in_batches(windows: Iterable[Window], size: int) -> Iterator[Any]:
             waiting = [rows[len(rows) - held :]]
     if held:
         yield Window.join(waiting).batch()
+
+
+def _shaped(fields: Iterable[Any], like: Any) -> Any:
+    return dict(zip(like, fields, strict=True)) if isinstance(like, Mapping) else like._make(fields)
 
 
 def _transposed(items: list[Any]) -> Any:

@@ -40,7 +40,7 @@ class CommandLine:
 @pytest.fixture
 def imbtrain(tmp_path, capfd, monkeypatch, request):
     if not request.node.get_closest_marker("charts"):  # they take longer than a short fit
-        monkeypatch.setattr("imbtrain.experiment.report._charts", lambda outcome: {})
+        monkeypatch.setattr("imbtrain.cli.report._charts", lambda outcome: {})
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("IMBTRAIN_TRACEBACK", "1")
     monkeypatch.setattr(sys, "path", list(sys.path))

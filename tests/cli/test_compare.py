@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from imbtrain.experiment import compare
+from imbtrain.cli import compare
 
 METHODS = """
 folds: 2
@@ -50,7 +50,7 @@ def test_every_built_in_method_runs(imbtrain):
 
 
 def test_a_stopped_comparison_continues(imbtrain, monkeypatch):
-    train, calls = compare.train, []
+    train, calls = compare.Fit.on, []
 
     def stopping(*args, **kwargs):
         calls.append(args)
@@ -58,7 +58,7 @@ def test_a_stopped_comparison_continues(imbtrain, monkeypatch):
             raise KeyboardInterrupt
         return train(*args, **kwargs)
 
-    monkeypatch.setattr(compare, "train", stopping)
+    monkeypatch.setattr(compare.Fit, "on", stopping)
     command = f"compare {imbtrain.quick} --folds 2 --methods [undersampling] --out out"
     with pytest.raises(SystemExit, match="interrupted"):
         imbtrain(command)

@@ -131,6 +131,20 @@ def test_an_existing_run_is_replaced_only_when_asked(imbtrain):
         ("--loss ExpectedCostLoss --decision BestThreshold", "argmax decides"),
         ("--network MLP --decision '{use: RecallFloor, recall: 0.99}'", "positives"),
         ("--decision '{use: Budget, limit: 3, per: week}'", "no column 'week'"),
+        ("--patience 3", "patience is for one network"),
+        ("--patience null --ensemble Bagging", "patience is for one network"),
+        ("--data.val_size 0.3", "data.val_size is for one network"),
+        ("--data.num_workers 1", "data.num_workers is for one network"),
+        ("--trainer.val_check_interval 9", "leave out trainer.val_check_interval"),
+        ("--head head", "your own module"),
+        ("--network MLP --head head", "your own module"),
+        ("--ensemble.steps 20", "ensemble.steps and trainer.max_steps"),
+        ("--ensemble.batch_size 9 --data.batch_size 8", "both set"),
+        ("--data.test_size 0.3 --data.test_path new.csv", "both set"),
+        ("--network MLP --data.val_size 0.3 --data.val_path new.csv", "both set"),
+        ("--data.keep ref --data.drop ref", "both list 'ref'"),
+        ("--data.sheet May", "data.sheet is for a workbook"),
+        ("--datamodule gone.Data", "leave out data.path"),
     ],
 )
 def test_bad_input_ends_in_one_message_and_leaves_nothing(options, message, imbtrain):
@@ -239,7 +253,7 @@ def test_sparse_files(method, imbtrain):
 
 @pytest.mark.parametrize("split", ["", "--data.group ref", "--data.time day"])
 def test_parquet_streams_in_chunks(split, imbtrain, monkeypatch):
-    monkeypatch.setattr("imbtrain.data.files.CHUNK_CELLS", 6000)
+    monkeypatch.setattr("imbtrain.data.reading.files.CHUNK_CELLS", 6000)
     monkeypatch.setattr("imbtrain.data.streaming._SAMPLE_CELLS", 6000)
     payments(12_000).to_parquet("t.parquet")
     figures = imbtrain.fit(f"--data.path t.parquet --data.stream true {split}")
@@ -258,7 +272,7 @@ def test_parquet_streams_in_chunks(split, imbtrain, monkeypatch):
 def test_synthetic_rows_keep_categories_and_flags_whole(imbtrain, monkeypatch, method):
     fed, step = [], it.Classifier.training_step
     monkeypatch.setattr(
-        it.Classifier, "training_step", lambda m, b, i: fed.append(b[0]) or step(m, b, i)
+        it.Classifier, "training_step", lambda m, b, i: fed.append(b.x) or step(m, b, i)
     )
     imbtrain.fit(f"{method} --data.drop day")
     amounts, _, risk_is_missing, *shop = torch.cat(fed).T

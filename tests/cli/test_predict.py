@@ -56,7 +56,7 @@ def test_outputs_never_replace_a_file_unasked(imbtrain):
 
 def test_a_budget_holds_in_each_group_across_chunks(imbtrain, monkeypatch):
     imbtrain.fit("--network MLP --decision '{use: Budget, action: fraud, limit: 2, per: shop}'")
-    monkeypatch.setattr("imbtrain.data.files.CHUNK_CELLS", 600)
+    monkeypatch.setattr("imbtrain.data.reading.files.CHUNK_CELLS", 600)
     payments(400).to_parquet("new.parquet")
     output = imbtrain("predict run new.parquet --carry shop")
     scored = pd.read_csv(io.StringIO(output.out))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from imbtrain.data.splits import folds, hold_out
+from imbtrain.training.splits import folds, hold_out
 
 
 @pytest.fixture(params=range(3))

@@ -221,7 +221,7 @@ class Watched(PlainModule):
 
 @pytest.fixture
 def imbtrain(tmp_path, monkeypatch):
-    monkeypatch.setattr("imbtrain.experiment.report._charts", lambda outcome: {})
+    monkeypatch.setattr("imbtrain.cli.report._charts", lambda outcome: {})
     monkeypatch.chdir(tmp_path)
     payments(400).to_csv("rows.csv", index=False)
     return lambda command: cli.run(shlex.split(command))

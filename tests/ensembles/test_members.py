@@ -1,4 +1,4 @@
-"""Packs of members, what they are fed, and how long they train."""
+"""Stacked members, what they are fed, and how long they train."""
 
 import copy
 import subprocess
@@ -12,12 +12,12 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 from imbtrain.ensembles import Bagging
-from imbtrain.ensembles.batches import Batches
-from imbtrain.ensembles.fitting import Fitting
-from imbtrain.ensembles.pack import Pack
-from imbtrain.ensembles.recipe import MIN_STEPS, Progress
-from imbtrain.ensembles.rows import Rows
+from imbtrain.ensembles.batches import MemberBatches
+from imbtrain.ensembles.cross_fit import CrossFit
+from imbtrain.ensembles.schedule import MIN_STEPS, LossHistory
+from imbtrain.ensembles.stacked import StackedModules
 from imbtrain.models import MLP
+from imbtrain.training.rows import Rows
 from tests.support import ROOT, blobs
 
 
@@ -46,19 +46,19 @@ def convolutional():
 
 @pytest.mark.filterwarnings("ignore:The members run one by one")
 @pytest.mark.parametrize("network", [convolutional, Tied, Recurrent])
-def test_a_pack_computes_and_learns_what_its_members_would_alone(network):
+def test_stacked_members_compute_and_learn_what_they_would_alone(network):
     torch.manual_seed(0)
     members, x = [network() for _ in range(3)], torch.randn(3, 10, 2, 3)
-    pack = Pack(copy.deepcopy(members), 2)
-    together, apart = pack(x), torch.stack([m(rows) for m, rows in zip(members, x, strict=True)])
+    stack = StackedModules(copy.deepcopy(members), 2)
+    together, apart = stack(x), torch.stack([m(rows) for m, rows in zip(members, x, strict=True)])
     torch.testing.assert_close(together, apart)
     (together.square().sum() + apart.square().sum()).backward()
-    for name, stacked in pack.stacked.named_parameters():
+    for name, stacked in stack.stacked.named_parameters():
         expected = torch.stack([member.get_parameter(name).grad for member in members])
         torch.testing.assert_close(stacked.grad, expected, atol=1e-4, rtol=1e-4)
-    for name, stacked in pack.stacked.named_buffers():
+    for name, stacked in stack.stacked.named_buffers():
         torch.testing.assert_close(stacked, torch.stack([m.get_buffer(name) for m in members]))
-    assert pack.batched == (network is not Recurrent)
+    assert stack.batched == (network is not Recurrent)
 
 
 @pytest.mark.filterwarnings("ignore:The members run one by one")
@@ -87,15 +87,17 @@ def test_a_bad_network_is_refused():
 
 
 @pytest.mark.parametrize("resample", ["under", "over", "smote", "borderline", "adasyn"])
-def test_each_member_is_fed_its_own_mix_of_its_own_rows(resample):
+def test_each_member_is_fed_its_own_mix_of_its_own_rows(resample, monkeypatch):
     # Each row is a corner of a simplex, so a blend shows both of its parents.
     y = (torch.arange(220) % 11 == 0).long()
-    rows = Rows.checked(torch.eye(220), y, None, 2)
-    rows.flags = None  # or its columns would count as one-hot
-    fitting = Fitting(rows, 4, None, None, 0, {}, None)
-    feeds = [fitting.feed(pool, resample, 0.5) for pool in fitting.pools]
-    x, labels, _ = (torch.cat(part, 1) for part in zip(*Batches(rows, feeds, 45), strict=True))
-    for member, held in enumerate(fitting.held):
+    rows = Rows.checked(torch.eye(220), y, 2)
+    monkeypatch.setattr(Rows, "flags", [])  # or its columns would count as one-hot
+    fit = CrossFit(rows, 4, 0, {}, None)
+    draws = [fit.draws(pool, resample, 0.5) for pool in fit.pools]
+    x, labels, _ = (
+        torch.cat(part, 1) for part in zip(*MemberBatches(rows, draws, 45), strict=True)
+    )
+    for member, held in enumerate(fit.held):
         assert not x[member][:, held].any()
         assert labels[member].float().mean() == pytest.approx(1 / 3, abs=0.01)
         torch.testing.assert_close(x[member] @ y.float(), labels[member].float())
@@ -105,18 +107,16 @@ def test_each_member_is_fed_its_own_mix_of_its_own_rows(resample):
 def test_a_members_blends_keep_one_hot_columns_whole():
     x, y = blobs([200, 20])
     levels = torch.eye(3)[torch.arange(220) % 3]
-    fitting = Fitting(
-        rows := Rows.checked(torch.cat([levels, x], 1), y, None, 2), 2, None, None, 0, {}, None
-    )
+    fit = CrossFit(rows := Rows.checked(torch.cat([levels, x], 1), y, 2), 2, 0, {}, None)
     fed = torch.cat(
-        [x[0] for x, *_ in Batches(rows, [fitting.feed(fitting.pools[0], "smote", 1)], 45)]
+        [x[0] for x, *_ in MemberBatches(rows, [fit.draws(fit.pools[0], "smote", 1)], 45)]
     )
     assert fed[:, :3].unique(dim=0).equal(torch.eye(3).flip(0))
     assert not torch.isin(fed[:, 3], x[:, 0]).all()
 
 
 def test_training_stops_some_time_after_the_last_gain_and_keeps_the_last_good_weights():
-    progress, kept = Progress(), []
+    progress, kept = LossHistory(), []
     for step, loss in [(20, 0.5), (100, 0.4), (200, 0.3), (260, 0.3003), (320, 0.32)]:
         kept.append(progress.record(step, loss))
         assert not progress.finished

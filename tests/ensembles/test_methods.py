@@ -11,18 +11,18 @@ from sklearn.metrics import average_precision_score
 from torch import nn
 
 from imbtrain.ensembles import AdaOUBoost, Bagging, RUSBoost, Stacking, TableModel
-from imbtrain.ensembles.blend import Blend
+from imbtrain.ensembles.blend import LogitBlend
 from imbtrain.ensembles.boosting import boost, split_common
-from imbtrain.ensembles.fitting import Fitting
-from imbtrain.ensembles.forest import Forest
-from imbtrain.ensembles.ramps import Ramps
-from imbtrain.ensembles.rows import Rows
+from imbtrain.ensembles.cross_fit import CrossFit
+from imbtrain.ensembles.table.forest import Forest
+from imbtrain.ensembles.table.piecewise import PiecewiseLinear
 from imbtrain.models import MLP
+from imbtrain.training.rows import Rows
 from tests.support import blobs
 
 
 def fitting_of(x, y, folds):
-    return Fitting(Rows.checked(x, y, None, int(y.max()) + 1), folds, None, None, 0, {}, None)
+    return CrossFit(Rows.checked(x, y, int(y.max()) + 1), folds, 0, {}, None)
 
 
 def test_a_round_of_hard_votes_is_plain_adaboost():
@@ -36,14 +36,14 @@ def test_a_round_of_hard_votes_is_plain_adaboost():
 
 def test_boosted_members_stress_the_rows_that_earlier_ones_got_wrong(monkeypatch):
     x, y = blobs([500, 100], spread=2)
-    y[:10], stress, feed = 1 - y[:10], [], Fitting.feed
+    y[:10], stress, feed = 1 - y[:10], [], CrossFit.draws
 
     def spy(*arguments):
         made = feed(*arguments)
         stress.append(made.weights[made.pool < 10].mean())
         return made
 
-    monkeypatch.setattr(Fitting, "feed", spy)
+    monkeypatch.setattr(CrossFit, "draws", spy)
     RUSBoost(partial(MLP, 6, 2, ()), 2, rounds=2, folds=2, steps=60, lr=0.05, seed=0).fit(x, y)
     assert stress[:2] == [1, 1]
     assert min(stress[2:]) > 2
@@ -51,7 +51,7 @@ def test_boosted_members_stress_the_rows_that_earlier_ones_got_wrong(monkeypatch
 
 def test_subsets_share_out_the_common_class_and_keep_all_other_rows():
     x, y = blobs([8, 100, 5])
-    parts = split_common(Rows.checked(x, y, None, 3), np.arange(len(y)), 3, 0)
+    parts = split_common(Rows.checked(x, y, 3), np.arange(len(y)), 3, 0)
     assert np.bincount(np.concatenate(parts)).tolist() == torch.where(y == 1, 1, 3).tolist()
     assert [len(part) for part in parts] == [47, 46, 46]
 
@@ -60,7 +60,7 @@ def test_a_vote_is_the_log_odds_of_balanced_accuracy():
     x, y = blobs([600, 60], spread=0.7)
     model = AdaOUBoost(partial(MLP, 6, 2, ()), 2, folds=2, steps=60, lr=0.05, seed=0).fit(x, y)
     pool, prior = fitting_of(x, y, 2).pools[1], y.bincount().log()
-    right = ((model.committees[0](x[pool])[:, 1] - prior).argmax(2) == y[pool]).float()
+    right = ((model.stages[0](x[pool])[:, 1] - prior).argmax(2) == y[pool]).float()
     balanced = (right[:, y[pool] == 0].mean(1) + right[:, y[pool] == 1].mean(1)) / 2
     torch.testing.assert_close(model.votes[:, 1], balanced.logit(), atol=1e-3, rtol=0)
 
@@ -69,8 +69,8 @@ def test_the_blend_is_a_logistic_regression():
     generator = torch.Generator().manual_seed(0)
     odds = torch.randn(2, 20_000, generator=generator)
     y = (1.2 * odds[0] + 0.4 * odds[1] - 2).sigmoid().bernoulli(generator=generator).long()
-    fitting, blend = fitting_of(odds.T, y, 2), Blend(2)
-    blend.fit(nn.functional.pad(odds[:, fitting.held_rows, None], (1, 0)), fitting)
+    fit, blend = fitting_of(odds.T, y, 2), LogitBlend(2)
+    blend.fit(nn.functional.pad(odds[:, fit.held_rows, None], (1, 0)), fit)
     expected = LogisticRegression().fit(odds.T, y).coef_[0]
     assert blend.weights.numpy() == pytest.approx(expected, abs=0.01)
 
@@ -91,30 +91,30 @@ def test_a_stack_is_not_taken_in_by_a_base_that_memorises():
 
 def test_the_forest_gives_scikit_learns_answers_and_never_sees_held_out_rows(monkeypatch):
     x, y = blobs([200, 30, 1], spread=0.5)
-    fits, fit = [], ExtraTreesClassifier.fit
+    fits, grow = [], ExtraTreesClassifier.fit
 
     def spy(model, rows, *others):
         fits.append((model, rows))
-        return fit(model, rows, *others)
+        return grow(model, rows, *others)
 
     monkeypatch.setattr(ExtraTreesClassifier, "fit", spy)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    fitting, trees = fitting_of(x, y, 8), Forest(8, 3)
-    held_logits, _ = trees.fit(fitting)
+    fit, trees = fitting_of(x, y, 8), Forest(8, 3)
+    held_logits, _ = trees.fit(fit)
     logits = trees(x)
-    for fold, held in enumerate(fitting.held):
+    for fold, held in enumerate(fit.held):
         expected = np.zeros((len(x), 3))
         for model, rows in (fits[grove] for grove in trees.groves[fold]):
             assert not torch.isin(x[held], rows).any()
             expected[:, model.classes_] += model.predict_proba(x) / 2
         np.testing.assert_allclose(logits[fold].exp() - trees.floor, expected, atol=1e-5)
-    own = torch.cat([logits[fold, held] for fold, held in enumerate(fitting.held)])
+    own = torch.cat([logits[fold, held] for fold, held in enumerate(fit.held)])
     torch.testing.assert_close(held_logits, own)
 
 
 def test_a_mostly_zero_column_gets_bins_among_its_other_values():
     column = torch.cat([torch.zeros(950), torch.arange(50.0) % 5 + 1])[:, None]
-    ramps = Ramps(1)
+    ramps = PiecewiseLinear(1)
     ramps.fit(column, torch.tensor([[0]]), torch.Generator().manual_seed(0))
     encoded = ramps(torch.arange(6.0).view(1, 6, 1))[0]
     assert (encoded.diff(dim=0).sum(1) > 0.3).all()

@@ -35,7 +35,7 @@ def test_a_run_gives_the_scores_and_decisions_that_it_gave(stored, name, tmp_pat
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_runs_config_trains_again(stored, name, tmp_path, monkeypatch):
-    monkeypatch.setattr("imbtrain.experiment.report._charts", lambda outcome: {})
+    monkeypatch.setattr("imbtrain.cli.report._charts", lambda outcome: {})
     monkeypatch.chdir(tmp_path)
     shutil.copy(stored / f"{name}-run/config.yaml", tmp_path)
     cli.run(["fit", "--config=config.yaml", f"--data.path={stored / 'train.csv'}", "--out=again"])

@@ -1,0 +1,130 @@
+"""The ``imbtrain`` command. It loads torch only once there is work to do."""
+
+import os
+import sys
+import warnings
+from argparse import SUPPRESS, Action
+from itertools import pairwise
+from typing import Any, NoReturn
+
+import yaml
+from jsonargparse import ArgumentParser, DefaultHelpFormatter, set_loader
+
+from imbtrain.cli.config import CompareConfig, FitConfig
+from imbtrain.data.options import LISTS, FileOptions
+from imbtrain.experiment.method import COMPONENTS
+from imbtrain.experiment.yaml_text import ConfigError, load_yaml
+
+_COMPONENT_HELP = """A part is a name or a class path, and its keys are its constructor's arguments:
+--sampler UnderSampler --sampler.ratio 0.1, or in YAML, sampler: {use: UnderSampler, ratio: 0.1}."""
+
+
+class _Help(DefaultHelpFormatter):
+    """Shows the defaults that say something, and no Python types."""
+
+    def _get_help_string(self, action: Action) -> str:
+        default = action.default
+        shown = isinstance(default, int | float | str) and default not in (False, SUPPRESS)
+        return f"{action.help} Default: {default}." if shown else str(action.help)
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise ConfigError(f"{' '.join(message.split())} (see imbtrain --help)")
+
+
+def main() -> None:
+    """Run the command line. Any failure ends in one message, unless IMBTRAIN_TRACEBACK is set."""
+    try:
+        run(sys.argv[1:])
+    except KeyboardInterrupt:
+        sys.exit("imbtrain: interrupted. Run the same command again to continue.")
+    except Exception as error:
+        if os.environ.get("IMBTRAIN_TRACEBACK"):
+            raise
+        message = str(error)
+        if not isinstance(error, ValueError | OSError | ConfigError):
+            message = f"{type(error).__name__}: {message} (IMBTRAIN_TRACEBACK=1 shows where)"
+        sys.exit(f"imbtrain: error: {message}")
+
+
+def run(arguments: list[str]) -> None:
+    """Carry out one command."""
+    parser = _parser()
+    parsed = parser.instantiate_classes(parser.parse_args(_spelled_out(arguments)))
+    command, settings = parsed.subcommand, vars(parsed[parsed.subcommand])
+    settings = {key: value for key, value in settings.items() if key != "config"}
+    warnings.formatwarning = lambda message, *_, **__: f"imbtrain: warning: {message}\n"
+    if command == "fit":
+        from imbtrain.cli.fit import fit
+
+        fit(FitConfig(**settings))
+    elif command == "compare":
+        from imbtrain.cli.compare import compare
+
+        compare(CompareConfig(**settings))
+    else:
+        from imbtrain.cli import predict
+
+        getattr(predict, command)(**settings)
+
+
+def _parser() -> ArgumentParser:
+    set_loader("imbtrain", load_yaml, exceptions=(yaml.YAMLError,))
+    options: dict[str, Any] = {
+        "parser_mode": "imbtrain",
+        "allow_abbrev": False,
+        "formatter_class": _Help,
+    }
+    parser = _Parser(
+        prog="imbtrain", description="Train and decide when a class is rare.", **options
+    )
+    commands = parser.add_subcommands()
+
+    def command(name: str, description: str, usage: str, **more: Any) -> ArgumentParser:
+        own = _Parser(description=description, usage=f"imbtrain {name} {usage}", **options, **more)
+        commands.add_subcommand(name, own, help=description)
+        return own
+
+    for name, config, description in (
+        ("fit", FitConfig, "Train a model, test it and save it as a run."),
+        ("compare", CompareConfig, "Try several methods on the same folds."),
+    ):
+        usage = "[--config FILE] [--data.path FILE --data.target COLUMN] [options]"
+        own = command(name, description, usage, epilog=_COMPONENT_HELP)
+        own.add_argument("--config", action="config", help="A YAML file. Later flags override it.")
+        own.add_class_arguments(config, as_group=False)
+    predict = command("predict", "Score and decide each row of a file.", "run path [options]")
+    predict.add_argument("--out", help="A .csv or .parquet file. By default standard output.")
+    predict.add_argument("--carry", nargs="+", default=[], help="Columns to copy, such as an id.")
+    evaluate = command("evaluate", "Test a run on a labelled file.", "run path [options]")
+    evaluate.add_argument("--out", help="The report's folder. By default one inside the run's.")
+    for own in (predict, evaluate):
+        own.add_argument("run", help="The folder that fit wrote.")
+        own.add_argument("path", help="The table.")
+        own.add_argument("--overwrite", action="store_true", help="Replace an earlier output.")
+        own.add_argument(
+            "--trust", action="store_true", help="Let the run import your own classes."
+        )
+        own.add_class_arguments(FileOptions, "data")
+    return parser
+
+
+def _spelled_out(arguments: list[str]) -> list[str]:
+    """Spell out the short forms: a part's bare name, a list of one, and a bare ``--overwrite``.
+
+    The name becomes a mapping, which a flag such as ``--sampler.ratio`` can then add to.
+    """
+    parts = {f"--{part}" for part in COMPONENTS}
+    lists = {"--methods", *(f"--data.{name}" for name in LISTS)}
+    flags = parts | lists
+    words = [w for a in arguments for w in (a.split("=", 1) if a.split("=")[0] in flags else [a])]
+    spelled = []
+    for before, word in pairwise(["", *words, "--"]):
+        if before == "--overwrite" and word.startswith("--") and words[0] in ("fit", "compare"):
+            spelled.append("true")
+        if before in lists and not word.startswith(("[", "{")):
+            word = f"[{word}]"
+        is_name = before in parts and word.replace(".", "_").isidentifier() and word != "null"
+        spelled.append(f"{{use: {word}}}" if is_name else word)
+    return spelled[:-1]

@@ -1,0 +1,125 @@
+"""``imbtrain fit``."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from imbtrain.cli.config import Experiment, FitConfig
+from imbtrain.cli.progress import say
+from imbtrain.cli.report import write_report
+from imbtrain.cli.show_steps import ShowSteps
+from imbtrain.cli.summary import scores_grid, sentence, show
+from imbtrain.data.options import changed
+from imbtrain.data.source import Source, Splits
+from imbtrain.data.streaming import StreamSource, should_stream
+from imbtrain.ensembles import decompose_error
+from imbtrain.experiment.components import build
+from imbtrain.experiment.fit import Fit
+from imbtrain.experiment.folder import RUN_FILES, is_first_process, staged
+from imbtrain.experiment.own_data import fit_on_datamodule
+from imbtrain.experiment.resolve import resolved
+from imbtrain.experiment.store import write_run
+from imbtrain.seeding import seeded_globally
+
+
+def fit(config: FitConfig) -> None:
+    """Train, score the test rows, save the run and print its result."""
+    data = config.data
+    if config.datamodule:
+        for name in config.named("bias_variance") + [f"data.{name}" for name in changed(data)]:
+            raise ValueError(f"A datamodule brings its own loaders, so leave out {name}.")
+    else:
+        config.check_table()
+    streamed = not config.datamodule and should_stream(data)
+    config = resolved(config, data, tabular=not (config.datamodule or streamed))
+    if config.bias_variance:
+        config.check_one_device("bias_variance")
+        if streamed or not (data.test_size or data.test_path):
+            raise ValueError("bias_variance needs test rows, and a table that fits in memory.")
+    out = config.output_folder()
+    with staged(out, RUN_FILES, config.overwrite) as stage, _resumable(stage, config) as folder:
+        training = Fit(config, config.seed, folder, [ShowSteps()])
+        if config.datamodule:
+            with seeded_globally(config.seed):
+                own = build(config.datamodule, "datamodule")
+                run, evaluation = fit_on_datamodule(training, own, config.costs)
+        else:
+            reading = data, config.costs, config.seed
+            source = StreamSource(*reading) if streamed else Source.read(data.path, *reading)
+            splits = source.splits(validate=not config.ensemble)
+            for line in (_described(splits), *splits.schema.notes):
+                say(line)
+            run = training.on(splits)
+            evaluation = run.evaluate(splits.test, splits.test_table) if splits.test else None
+        if not is_first_process():
+            return
+        run.config = config.as_yaml()
+        write_run(run.stored(), stage / "result")
+        if evaluation:
+            figures, notes = evaluation.figures(), run.schema.notes + evaluation.caveats()
+            figures |= {"summary": sentence(figures), "notes": notes}
+            if config.bias_variance:
+                assert isinstance(source, Source)
+                figures["bias_variance"] = bias_and_variance(config, source)
+            write_report(stage / "result", f"Test result of {out.name}", figures, evaluation)
+    if evaluation:
+        show(scores_grid(figures), figures["summary"], *evaluation.caveats())
+    print(f"Saved the run in {out}" + (", with report.html." if evaluation else ". No test rows."))
+
+
+@contextmanager
+def _resumable(stage: Path, config: Experiment) -> Iterator[Path]:
+    """The folder for this config's checkpoints, which are of no use once the config is refused."""
+    folder = stage / "work" / config.fingerprint()
+    if any(folder.glob("*.ckpt")):
+        say("Resuming the interrupted training.")
+    try:
+        yield folder
+    except (TypeError, ValueError):
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+def _described(splits: Splits) -> str:
+    parts = {"training": splits.train, "validation": splits.val, "test": splits.test}
+    sizes = ", ".join(f"{len(rows):,} {part}" for part, rows in parts.items() if rows)
+    names, totals = splits.schema.classes.names, splits.train.totals()
+    classes = f"The positive class is {names[1]!r}" if len(names) == 2 else f"{len(names)} classes"
+    share = (totals[1] if len(names) == 2 else totals.min()) / totals.sum()
+    which = "" if len(names) == 2 else "the rarest "
+    return f"Rows: {sizes}. {classes} ({which}{100 * share:.3g}%)."
+
+
+def bias_and_variance(config: Experiment, source: Source) -> dict[str, Any]:
+    """Retrain on resampled training rows, and split the error on the test rows."""
+    pool, test = source.test_split()
+    if test is None:
+        raise ValueError("bias_variance needs test rows. Set data.test_size above 0.")
+    held = source.split(pool, test, validate=False).test
+    assert held
+
+    def probabilities(rows: NDArray[np.intp]) -> Tensor:
+        splits = source.split(pool[rows], test, validate=not config.ensemble)
+        assert splits.test
+        return (
+            Fit(replace(config, decision=None), config.seed).on(splits).evaluate(splits.test).scores
+        )
+
+    say(f"Retraining {config.bias_variance} times for bias and variance.")
+    parts = decompose_error(
+        probabilities,
+        source.all.labels[pool],
+        held.y,
+        weights=held.weights,
+        groups=source.all.take(pool).groups,
+        rounds=config.bias_variance,
+        seed=config.seed,
+    )
+    return {name: getattr(parts, name) for name in ("error", "bias_squared", "variance")}

@@ -1,0 +1,107 @@
+"""Read DataFrames, Arrow tables, arrays and sparse matrices as tables."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from pandas.api import types
+from scipy.sparse import csr_array, issparse
+
+from imbtrain.data.options import FileOptions
+from imbtrain.data.table import Table, check_names
+
+# A file's path, a pandas or Polars DataFrame, an Arrow table, an array or a sparse matrix.
+TableLike: TypeAlias = Any
+
+_SOURCE = "The table"
+
+
+def is_frame(rows: object) -> bool:
+    return hasattr(rows, "columns")
+
+
+def as_table(rows: TableLike, options: FileOptions) -> Table:
+    """An array's columns are ``column1``, ``column2`` and so on, as in a file with no header."""
+    sparse = None
+    if issparse(rows):
+        frame, sparse = pd.DataFrame(index=range(rows.shape[0])), csr_array(rows)
+    elif isinstance(rows, pd.DataFrame):
+        frame = _from_pandas(rows)
+    elif is_frame(rows):
+        frame = from_arrow(pa.table(rows))
+    else:
+        array = np.asarray(rows)
+        if array.ndim != 2:
+            raise ValueError(
+                f"The rows have shape {array.shape}. Pass a DataFrame, or an array (N, columns)."
+            )
+        names = [f"column{i + 1}" for i in range(array.shape[1])]
+        frame = _from_pandas(pd.DataFrame(array, columns=names))
+    if not len(frame):
+        raise ValueError(f"{_SOURCE} has no rows. Pass at least one.")
+    frame = frame.set_axis(pd.RangeIndex(1, len(frame) + 1))
+    return Table(_SOURCE, frame, options, sparse, positional=sparse is None and not is_frame(rows))
+
+
+def from_arrow(table: pa.Table | pa.RecordBatch) -> pd.DataFrame:
+    """A list of numbers in each row, such as an embedding, gives a column for each place."""
+    check_names(_SOURCE, table.schema.names)
+    parts = []
+    for name, cells in zip(table.schema.names, table.columns, strict=True):
+        if _holds_vectors(cells):
+            values = pc.list_flatten(cells).to_numpy(zero_copy_only=False)
+            parts.append(numbered(name, values.reshape(len(cells), -1)))
+        elif pa.types.is_integer(cells.type):
+            # With gaps they would become floats, and long ids would lose their last digits.
+            parts.append(pd.Series(pd.arrays.ArrowExtensionArray(cells), name=name))
+        else:
+            parts.append(_readable(cells.to_pandas(date_as_object=False).rename(name)))
+    return pd.concat(parts, axis=1)
+
+
+def numbered(name: str, array: NDArray[Any]) -> pd.DataFrame:
+    flat = array.reshape(len(array), np.prod(array.shape[1:], dtype=int))
+    names = [name] if flat.shape[1] == 1 else [f"{name}[{i}]" for i in range(flat.shape[1])]
+    return pd.DataFrame(flat, columns=names)
+
+
+def _from_pandas(frame: pd.DataFrame) -> pd.DataFrame:
+    names = list(map(str, frame.columns))
+    check_names(_SOURCE, names)
+    frame = frame.set_axis(names, axis=1).reset_index(drop=True)
+    if all(isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in frame.dtypes):
+        return frame
+    parts = []
+    for name, cells in frame.items():
+        is_nested = isinstance(cells.dtype, pd.ArrowDtype) or (
+            cells.dtype == object and len(cells) and isinstance(cells.iloc[0], list | np.ndarray)
+        )
+        parts.append(from_arrow(pa.table({name: cells})) if is_nested else _readable(cells))
+    return pd.concat(parts, axis=1)
+
+
+def _readable(cells: pd.Series) -> pd.Series:
+    """A column as numbers, flags, timestamps, categories or text."""
+    if isinstance(cells.dtype, pd.SparseDtype):
+        cells = cells.sparse.to_dense()
+    cells = cells.infer_objects()
+    if types.is_complex_dtype(cells):
+        raise ValueError(f"Column {cells.name!r} holds complex numbers. Split it into two.")
+    if types.is_timedelta64_dtype(cells):
+        return cells.dt.total_seconds()
+    if isinstance(cells.dtype, pd.PeriodDtype):
+        return cells.dt.to_timestamp()
+    if cells.dtype != object:
+        return cells
+    if types.infer_dtype(cells) in ("floating", "mixed-integer-float", "decimal"):
+        return cells.astype("Float64")
+    return cells.map(str, "ignore")
+
+
+def _holds_vectors(cells: pa.Array | pa.ChunkedArray) -> bool:
+    if not pa.types.is_floating(getattr(cells.type, "value_type", pa.null())):
+        return False
+    return pa.types.is_nested(cells.type) and len(pc.list_value_length(cells).unique()) == 1

@@ -1,0 +1,48 @@
+"""Fill in a method's default model, and refuse the settings that it would not use."""
+
+from dataclasses import replace
+from typing import TypeVar
+
+from imbtrain.data.options import DataOptions, changed
+from imbtrain.experiment.components import find, parameters
+from imbtrain.experiment.method import Method, as_spec
+
+MethodT = TypeVar("MethodT", bound=Method)
+
+_ONE_NETWORK = ("loss", "sampler", "resampler", "optimizer", "module", "callbacks")
+_DEFAULT_PARTS = {"network": "MLP", "optimizer": "AdamW", "loss": "Loss", "ensemble": "TableModel"}
+# An ensemble stops and calibrates on its own folds, and reads its rows in this process.
+NOT_FOR_ENSEMBLES = ("val_size", "num_workers")
+
+
+def resolved(method: MethodT, data: DataOptions, *, tabular: bool = True) -> MethodT:
+    """``method`` with its default model named, if its parts fit together."""
+    for part, name in _DEFAULT_PARTS.items():
+        if isinstance(spec := getattr(method, part), dict):
+            method = replace(method, **{part: {"use": name} | spec})  # type: ignore[arg-type]
+    if tabular and not method.named("network", "ensemble", *_ONE_NETWORK):
+        method = replace(method, ensemble="TableModel")
+    elif not method.named("network", "ensemble", "module"):
+        method = replace(method, network="MLP")
+    for whole, parts in (("ensemble", _ONE_NETWORK), ("module", ("network", "loss", "optimizer"))):
+        if method.named(whole) and (extra := method.named(*parts)):
+            raise ValueError(f"{whole} brings its own way to train, so leave out {extra[0]}.")
+    if method.ensemble:
+        spec = as_spec(method.ensemble)
+        if not tabular:
+            raise ValueError("An ensemble needs a table that fits in memory. Use a network.")
+        if method.network and "network" not in parameters(find(spec, "ensemble")):
+            raise ValueError(f"{spec['use']} has a network of its own, so leave out network.")
+        unused = [f"data.{name}" for name in changed(data) if name in NOT_FOR_ENSEMBLES]
+        for name in unused + ["patience"] * (method.patience != Method.patience):
+            raise ValueError(
+                f"{name} is for one network, and {spec['use']} would ignore it. Leave it out, or "
+                "set network and no ensemble."
+            )
+        if "batch_size" in changed(data) and "batch_size" in spec:
+            raise ValueError("data.batch_size and ensemble.batch_size are both set. Keep one.")
+        if "steps" in spec and "max_steps" in (method.trainer or {}):
+            raise ValueError("ensemble.steps and trainer.max_steps are both set. Keep one.")
+    if method.head is not None and not method.module:
+        raise ValueError("head names a layer of your own module, and none is set. Leave it out.")
+    return method

@@ -1,0 +1,1 @@
+"""From encoded rows to a trained module: splits, loaders and the fit."""
