@@ -1,4 +1,4 @@
-"""Whether the outlier guard or ENN keeps SMOTE and ADASYN from breeding mislabelled rows.
+"""Whether the outlier guard or ENN keeps SMOTE and ADASYN from multiplying mislabelled rows.
 
 benchmarks.outliers defines amplification, and measures the guard on the real sets.
 """

@@ -13,7 +13,7 @@ from imbtrain.embedding.smote import Cleaning
 class EmbeddingSMOTE(EmbeddingOversampling):
     """SMOTE on the inputs of a model's head, beside the module's own loss.
 
-    A synthetic row lies between an embedding and one of its ``k`` nearest recent classmates.
+    A synthetic row lies between an embedding and one of its ``k`` nearest recent ones of its class.
     :class:`EmbeddingLoss` says how such rows train the head.
 
     Args:

@@ -12,7 +12,7 @@ from imbtrain.functional import rules
 
 
 @dataclass(frozen=True)
-class MixupRecipe:
+class MixupPlanner:
     rows: int
     spread: float
 
@@ -26,16 +26,16 @@ class MixupPlan:
     """All of a row's parents are among the rows given, so gradients can reach each."""
 
     def __init__(
-        self, recipe: MixupRecipe, target: Tensor, steps: int, generator: torch.Generator
+        self, planner: MixupPlanner, target: Tensor, steps: int, generator: torch.Generator
     ) -> None:
-        self.spread, self.classes = recipe.spread, len(target)
-        shape, device = (steps, recipe.rows), target.device
-        draws = 1 - rules.uniform((steps, 3, recipe.rows), generator, device)
+        self.spread, self.classes = planner.spread, len(target)
+        shape, device = (steps, planner.rows), target.device
+        draws = 1 - rules.uniform((steps, 3, planner.rows), generator, device)
         gaps = draws[:, 0]
         shares = torch.stack([1 - gaps, gaps], 2)
         leading = stratified_draws(shape, generator, device)
         self.draws = list(zip(leading, draws[:, 1:].flatten(1), gaps, shares, strict=True))
-        self.none = torch.zeros(recipe.rows, dtype=torch.bool, device=device)
+        self.none = torch.zeros(planner.rows, dtype=torch.bool, device=device)
         self.real = F.pad(torch.ones_like(target), (0, 1))
 
     def draw(self, index: int, live: Tensor, labels: Tensor) -> Synthetic:

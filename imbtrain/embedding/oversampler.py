@@ -122,7 +122,7 @@ class Oversampler(nn.Module):
             return None
         if self._plan is None:
             target = self.log_target.softmax(0)
-            self._plan = settings.recipe(size).plan(self.bank, target, PERIOD, self.generator())
+            self._plan = settings.planner(size).plan(self.bank, target, PERIOD, self.generator())
         labels = targets.labels.where(targets.weights > 0, self.bank.classes)
         batch = self._synthetic = self._plan.draw(self.step - self.shared_at, rows, labels)
         loss = SetLoss(
@@ -271,7 +271,7 @@ class Oversampler(nn.Module):
             return None
         size = min(total, max(_MAX_VALUES // (bank.size * bank.width), 64), 512)
         draws = -(-total // size)
-        plan = settings.recipe(size).plan(bank, self.log_target.softmax(0), draws, generator)
+        plan = settings.planner(size).plan(bank, self.log_target.softmax(0), draws, generator)
         made = (plan.draw(index, rows, labels) for index in range(draws))
         pool = Synthetic(*map(torch.cat, zip(*made, strict=True)))
         self._drawn.append(pool[1:])

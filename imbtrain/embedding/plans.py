@@ -33,7 +33,7 @@ class Plan(Protocol):
         """
 
 
-class Recipe(Protocol):
+class Planner(Protocol):
     @property
     def rows(self) -> int:
         """The size of a synthetic batch."""

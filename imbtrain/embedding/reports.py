@@ -49,7 +49,7 @@ def plot_embeddings(
     if len(real) < 2:
         raise ValueError(f"The bank holds too few rows of classes {shown.tolist()} to draw.")
     batch = (
-        state.settings.recipe(state.settings.synthetic_rows or 64)
+        state.settings.planner(state.settings.synthetic_rows or 64)
         .plan(bank, wanted, 1, state.generator())
         .draw(0, real, labels)
     )

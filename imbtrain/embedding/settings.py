@@ -7,11 +7,11 @@ from typing import Literal, TypeAlias, get_args
 from torch import nn
 
 from imbtrain.checks import IGNORE_INDEX, check_choice, check_count
-from imbtrain.embedding.mixup import MixupRecipe
+from imbtrain.embedding.mixup import MixupPlanner
 from imbtrain.embedding.neighbourhood import Metric
-from imbtrain.embedding.plans import Recipe
-from imbtrain.embedding.smote import Cleaning, SmoteRecipe
-from imbtrain.embedding.spread import SpreadRecipe
+from imbtrain.embedding.plans import Planner
+from imbtrain.embedding.smote import Cleaning, SmotePlanner
+from imbtrain.embedding.spread import SpreadPlanner
 from imbtrain.functional.rules import adasyn_weights, borderline_weights
 from imbtrain.functional.tensors.weights import check_range
 from imbtrain.quotas import checked_ratio
@@ -71,14 +71,14 @@ class Settings:
     def synthetic_rows(self) -> int:
         return (128 if self.method == "mixup" else 64) if self.rows is None else self.rows
 
-    def recipe(self, rows: int) -> Recipe:
+    def planner(self, rows: int) -> Planner:
         """How to make ``rows`` synthetic rows at a time."""
         if self.method == "mixup":
-            return MixupRecipe(rows, 1.0 if self.spread is None else self.spread)
+            return MixupPlanner(rows, 1.0 if self.spread is None else self.spread)
         if self.method == "spread":
-            return SpreadRecipe(rows, 2.0 if self.spread is None else self.spread)
+            return SpreadPlanner(rows, 2.0 if self.spread is None else self.spread)
         rule = _ANCHOR_RULES[self.method]
-        return SmoteRecipe(self.k, rows, self.metric, self.guard, self.clean, rule)
+        return SmotePlanner(self.k, rows, self.metric, self.guard, self.clean, rule)
 
     def rows_a_class(self, classes: int, width: int) -> int:
         """More rows of a common class would crowd a rare one's few out of a refit."""

@@ -20,7 +20,7 @@ RIVALS = 256
 
 
 @dataclass(frozen=True)
-class SmoteRecipe:
+class SmotePlanner:
     k: int
     rows: int
     metric: Metric
@@ -39,14 +39,14 @@ class SmotePlan:
 
     def __init__(
         self,
-        recipe: SmoteRecipe,
+        planner: SmotePlanner,
         bank: Bank,
         target: Tensor,
         steps: int,
         generator: torch.Generator,
     ) -> None:
-        self.recipe, self.bank = recipe, bank
-        shape, device, k = (steps, recipe.rows), target.device, recipe.k
+        self.planner, self.bank = planner, bank
+        shape, device, k = (steps, planner.rows), target.device, planner.k
         self.shares = F.pad(target * (bank.fill > 0), (0, 1))
         # One of the banked rows may be the anchor's own copy.
         self.last_rank = (bank.fill - 2).clamp_(0, k - 1).unsqueeze(1)
@@ -55,12 +55,12 @@ class SmotePlan:
         ranks = rules.draw_partners(ranks.expand(*shape, k, k), generator, ranks + 1)
         gaps = rules.uniform((*shape, 1), generator, device)
         self.draws = list(zip(stratified_draws(shape, generator, device), ranks, gaps, strict=True))
-        self.none = torch.zeros(recipe.rows, dtype=torch.bool, device=device)
-        judges = recipe.anchor_rule or recipe.guard or recipe.clean
-        self.around = Neighbourhood(bank, recipe.metric, RIVALS if judges else 0, generator)
+        self.none = torch.zeros(planner.rows, dtype=torch.bool, device=device)
+        judges = planner.anchor_rule or planner.guard or planner.clean
+        self.around = Neighbourhood(bank, planner.metric, RIVALS if judges else 0, generator)
 
     def draw(self, index: int, live: Tensor, labels: Tensor) -> Synthetic:
-        recipe, around, bank = self.recipe, self.around, self.bank
+        planner, around, bank = self.planner, self.around, self.bank
         picks, ranks, gaps = self.draws[index]
         odds = self.shares / class_sizes(labels, bank.classes)
         chosen, possible = pick(odds.index_select(0, labels), picks)
@@ -68,21 +68,21 @@ class SmotePlan:
         anchors = live.index_select(0, chosen).float()
         distances = around.to_own_class(anchors, classes)
         ranks = ranks.gather(1, self.last_rank.index_select(0, classes))
-        nearest = distances.topk(recipe.k, largest=False).indices.gather(1, ranks)
+        nearest = distances.topk(planner.k, largest=False).indices.gather(1, ranks)
         partners = bank.rows.index_select(0, nearest.view(-1).add_(classes, alpha=bank.size))
         rows = rules.blend(anchors, partners, gaps)
 
-        kept, cleaned = possible.expand(recipe.rows), self.none
-        if recipe.guard:
+        kept, cleaned = possible.expand(planner.rows), self.none
+        if planner.guard:
             cleaned = around.is_outlier(anchors, classes) | around.is_outlier(partners, classes)
-        if recipe.clean:
-            rule = around.is_outvoted if recipe.clean == "enn" else around.in_tomek_link
+        if planner.clean:
+            rule = around.is_outvoted if planner.clean == "enn" else around.in_tomek_link
             cleaned = cleaned | rule(rows, classes)
         if cleaned is not self.none:
             kept, cleaned = kept & ~cleaned, kept & cleaned
         weights = kept.float()
-        if recipe.anchor_rule:
-            favour = recipe.anchor_rule(*around.opposition(anchors, classes, distances))
+        if planner.anchor_rule:
+            favour = planner.anchor_rule(*around.opposition(anchors, classes, distances))
             weights = self._shared_out(weights, favour.float(), classes)
         return Synthetic(rows, classes.unsqueeze(1), weights.unsqueeze(1), cleaned)
 

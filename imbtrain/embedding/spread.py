@@ -12,7 +12,7 @@ from imbtrain.functional.rules import uniform
 
 
 @dataclass(frozen=True)
-class SpreadRecipe:
+class SpreadPlanner:
     rows: int
     spread: float
 
@@ -30,14 +30,14 @@ class SpreadPlan:
 
     def __init__(
         self,
-        recipe: SpreadRecipe,
+        planner: SpreadPlanner,
         bank: Bank,
         target: Tensor,
         steps: int,
         generator: torch.Generator,
     ) -> None:
-        self.spread, self.bank, self.shares = recipe.spread, bank, F.pad(target, (0, 1))
-        shape, device = (steps, recipe.rows), target.device
+        self.spread, self.bank, self.shares = planner.spread, bank, F.pad(target, (0, 1))
+        shape, device = (steps, planner.rows), target.device
         self.picks = stratified_draws(shape, generator, device)
         self.donors = pick(bank.occupied.flatten().float(), 1 - uniform(shape, generator, device))[
             0

@@ -1,4 +1,4 @@
-"""Which rows breed, how often and with whom. Indices only: blending is a separate step."""
+"""Which rows synthetic ones start from, how often and with which partners. Indices only."""
 
 import warnings
 from collections.abc import Callable, Iterable
@@ -21,7 +21,7 @@ _GUARD_NEIGHBOURS = 10
 
 
 class Anchors(NamedTuple):
-    """The rows of one class that breed.
+    """The rows of one class that synthetic rows start from.
 
     Attributes:
         rows: Their indices in the input, ``(A,)``.
@@ -67,8 +67,8 @@ def find_anchors(
         return {}
 
     # One search serves every class.
-    breeding = torch.cat(list(members.values()))
-    weights = weigh(points, y, breeding) if weigh else torch.ones_like(breeding).float()
+    candidates = torch.cat(list(members.values()))
+    weights = weigh(points, y, candidates) if weigh else torch.ones_like(candidates).float()
     found, unweighted = {}, []
     sizes = [len(rows) for rows in members.values()]
     for (label, rows), shares in zip(members.items(), weights.split(sizes), strict=True):
@@ -109,28 +109,30 @@ def weigh_by_others(
 def weigh_by_distance(
     points: Tensor, y: Tensor, rows: Tensor, k: int, max_distance: float
 ) -> Tensor:
-    """1 for a row that is on average within ``max_distance`` of its ``k`` nearest strangers."""
+    """1 for a row whose ``k`` nearest of other classes are on average within ``max_distance``."""
     weights = torch.empty(len(rows), device=rows.device)
     labels = y[rows]
     for label in labels.unique():
-        distances, _ = nearest_strangers(points, y, rows[labels == label], k)
+        distances, _ = nearest_of_other_classes(points, y, rows[labels == label], k)
         weights[labels == label] = (distances.mean(1) < max_distance).float()
     return weights
 
 
-def nearest_strangers(points: Tensor, y: Tensor, rows: Tensor, k: int) -> tuple[Tensor, Tensor]:
+def nearest_of_other_classes(
+    points: Tensor, y: Tensor, rows: Tensor, k: int
+) -> tuple[Tensor, Tensor]:
     """For ``rows`` of one class, the distances and indices of the nearest rows of other classes."""
-    strangers = rows_where(y != y[rows[0]])
-    distances, found = nearest(take(points, rows), take(points, strangers), min(k, len(strangers)))
-    return distances, strangers[found]
+    others = rows_where(y != y[rows[0]])
+    distances, found = nearest(take(points, rows), take(points, others), min(k, len(others)))
+    return distances, others[found]
 
 
 def _guard(points: Tensor, y: Tensor, rows: Tensor, partners: Tensor) -> tuple[Tensor, Tensor]:
-    """Which ``rows`` of one class may breed, and their ``partners`` with no outlier among them."""
-    strangers = rows_where(y != y[rows[0]])
+    """Which ``rows`` of one class may be anchors, and their ``partners`` with no outlier among them."""
+    others = rows_where(y != y[rows[0]])
     # A fixed sample makes the anchors depend on the data alone.
-    sample = np.random.default_rng(0).choice(len(strangers), min(len(rows), len(strangers)), False)
-    pool = torch.cat([rows, strangers[sample]])
+    sample = np.random.default_rng(0).choice(len(others), min(len(rows), len(others)), False)
+    pool = torch.cat([rows, others[sample]])
     own = torch.arange(len(rows), device=rows.device)
     sound = ~weigh_by_others(take(points, pool), y[pool], own, _GUARD_NEIGHBOURS, rules.is_outlier)
     usable = sound[partners]

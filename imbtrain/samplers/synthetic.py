@@ -40,7 +40,7 @@ class SMOTESampler(AdaptiveSampler):
     Args:
         features: What neighbours are judged by, ``(N, ...)``: the inputs, or their embeddings.
         k: A partner is one of a row's ``k`` nearest in its class.
-        guard: Whether rows that look mislabelled are kept from breeding. By default only
+        guard: Whether to make no blends from rows that look mislabelled. By default only
             for ADASYN, which would favour them.
         undersampler: Chooses the real rows, by this sampler's seed and epoch. ``ratio``,
             ``counts`` and ``percent`` then apply to its mix. By default every row is used.

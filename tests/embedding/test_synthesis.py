@@ -27,8 +27,8 @@ def banked(x, y, size=32):
 
 def draw(callback, bank, live, labels, target=None):
     target = torch.ones(bank.classes, device=live.device) if target is None else target
-    recipe = callback.settings.recipe(callback.settings.synthetic_rows)
-    return recipe.plan(bank, target, 4, seeded()).draw(2, live, labels)
+    planner = callback.settings.planner(callback.settings.synthetic_rows)
+    return planner.plan(bank, target, 4, seeded()).draw(2, live, labels)
 
 
 def on_segments(rows, start, ends):

@@ -94,7 +94,7 @@ def test_sparse_rows(kind):
 
 @pytest.mark.parametrize("features", [8, 100, 2000])
 @pytest.mark.parametrize("kind", ["gaussian", "tight, distant clusters", "heavy tails", "tiny"])
-def test_the_screens_bounds_hold(kind, features):
+def test_the_distance_bounds_hold(kind, features):
     rng = np.random.default_rng(0)
     x = AWKWARD[kind](np.abs(rng.standard_normal((300, features))), rng).astype(np.float32)
     bounded = bounds.DistanceBounds(torch.from_numpy(x))

@@ -86,7 +86,7 @@ def test_borderline_rows_are_imbalanced_learns(sizes, kind):
     assert set(new.source.tolist()) == set(np.concatenate(list(peer.in_danger_indices.values())))
 
 
-def test_borderline_2_goes_under_halfway_to_the_nearest_stranger():
+def test_borderline_2_goes_under_halfway_to_the_nearest_row_of_another_class():
     x, y = blobs((3000, 200), spread=0.8)
     new = new_rows(borderline_smote(x, y, kind=2, generator=seeded()))
     across = y[new.partner] == 0
@@ -116,7 +116,7 @@ def test_without_a_border_it_warns_once_and_is_smote(method):
 
 @pytest.mark.filterwarnings("ignore:No row of classes")
 @pytest.mark.parametrize("method", [smote, adasyn])
-def test_the_guard_keeps_mislabelled_rows_from_breeding(method):
+def test_the_guard_keeps_mislabelled_rows_from_being_anchors(method):
     x, y = blobs((3000, 100), spread=3)
     flipped = (y == 0).nonzero()[:3, 0]
     y[flipped] = 1

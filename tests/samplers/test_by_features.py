@@ -39,11 +39,11 @@ def test_partners_are_near_neighbours_of_the_same_class():
         assert {(b.source, b.partner) for b in made if Y[b.source] == label} <= pairs
 
 
-def test_adasyn_breeds_in_proportion_to_the_other_classes_around_a_row():
+def test_adasyn_blends_in_proportion_to_the_other_classes_around_a_row():
     x, y = blobs([2000, 60], spread=0.8)
     others = (y[NearestNeighbors(n_neighbors=5).fit(x).kneighbors()[1]] == 0).sum(1) * y
-    bred = torch.tensor([b.source for b in blends(it.ADASYNSampler(x, y, guard=False))])
-    assert (bred.bincount(minlength=len(y)) - 1940 * others / others.sum()).abs().max() <= 1
+    used = torch.tensor([b.source for b in blends(it.ADASYNSampler(x, y, guard=False))])
+    assert (used.bincount(minlength=len(y)) - 1940 * others / others.sum()).abs().max() <= 1
 
 
 def test_a_lone_row_is_copied_with_one_warning():

@@ -64,14 +64,14 @@ def _pop(values: Tensor) -> tuple[Tensor, Tensor]:
     return least, column
 
 
-def shortlist(screen: DistanceBounds, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+def shortlist(bounds: DistanceBounds, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Query and row indices of the pairs that may be among each encoded query's ``k`` nearest.
 
-    A query has no pairs if hundreds of its rows tie within the screen's error.
+    A query has no pairs if hundreds of its rows tie within the bounds' error.
     """
     found = []
-    for block in query_blocks(len(queries), screen.padded, most=4 * BLOCK // queries.shape[1]):
-        query, row = _Scan(screen, queries[block], k).pairs()
+    for block in query_blocks(len(queries), bounds.padded, most=4 * BLOCK // queries.shape[1]):
+        query, row = _Scan(bounds, queries[block], k).pairs()
         found.append((query + block.start, row))
     return join(found)
 
@@ -83,14 +83,14 @@ class _Scan:
     groups under that limit are unfolded again.
     """
 
-    def __init__(self, screen: DistanceBounds, queries: Tensor, k: int) -> None:
-        self.screen, self.queries, self.k = screen, queries, k
-        self.slack = screen.slack(queries)
+    def __init__(self, bounds: DistanceBounds, queries: Tensor, k: int) -> None:
+        self.bounds, self.queries, self.k = bounds, queries, k
+        self.slack = bounds.slack(queries)
         self.best = queries.new_full((len(queries), k), torch.inf)
         self.crowded = torch.zeros_like(queries[:, 0], dtype=torch.bool)
 
     def pairs(self) -> tuple[Tensor, Tensor]:
-        found, rows = [], self.screen.padded
+        found, rows = [], self.bounds.padded
         for part in row_parts(self.queries, rows):
             query, place, _ = self._scan(estimate(rows[part], self.queries))
             found.append((query, place // len(self.queries) + part.start))
@@ -105,7 +105,7 @@ class _Scan:
         if fan == 1:
             both = torch.cat([self.best, tile.T], 1)
             self.best = both.topk(self.k, largest=False, sorted=False).values
-            limit = self.screen.surely_farther(self.best.amax(1, keepdim=True), self.slack)
+            limit = self.bounds.surely_farther(self.best.amax(1, keepdim=True), self.slack)
             query, row = (both[:, self.k :] <= limit).nonzero(as_tuple=True)
             return query, query.add(row, alpha=queries), limit.flatten()
         folded = tile.view(fan, -1)

@@ -16,14 +16,14 @@ _TIE = 1e-9
 
 
 def search_float32(query: Tensor, reference: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Measure only the pairs that pass the screen. Queries that it gives up on stay at infinity."""
+    """Measure the pairs that the bounds leave. Queries that they give up on stay at infinity."""
     distances, indices = nothing_found(query, k)
     # Tiles fold furthest if a power of two divides their width.
-    screen = DistanceBounds(reference, multiple=min(512, 2 ** (len(reference) // 32).bit_length()))
-    encoded = screen.rows if query is reference else screen.encode(query)
-    if screen.holds_for(encoded):
-        for block in blocks(len(query), 4096, work=len(query) * screen.rows.numel()):
-            pairs = shortlist(screen, encoded[block], k)
+    bounds = DistanceBounds(reference, multiple=min(512, 2 ** (len(reference) // 32).bit_length()))
+    encoded = bounds.rows if query is reference else bounds.encode(query)
+    if bounds.holds_for(encoded):
+        for block in blocks(len(query), 4096, work=len(query) * bounds.rows.numel()):
+            pairs = shortlist(bounds, encoded[block], k)
             distances[block], indices[block] = _nearest_of_pairs(query[block], reference, *pairs, k)
     return distances, indices
 

@@ -31,13 +31,13 @@ class MeanDistance:
         return torch.cat([rows[inside], unsure[order]])[:count]
 
     def _bounds(self) -> tuple[Tensor, Tensor]:
-        screen = DistanceBounds(self.targets)
-        queries = screen.encode(self.points)
-        if not screen.holds_for(queries):
+        bounds = DistanceBounds(self.targets)
+        queries = bounds.encode(self.points)
+        if not bounds.holds_for(queries):
             return torch.zeros_like(queries[:, 0]), torch.full_like(queries[:, 0], torch.inf)
-        estimates = extremes(queries, screen.rows, self.k, largest=self.to_farthest)
-        slack = screen.slack(queries)
-        low, high = screen.at_least(estimates, slack), screen.at_most(estimates, slack)
+        estimates = extremes(queries, bounds.rows, self.k, largest=self.to_farthest)
+        slack = bounds.slack(queries)
+        low, high = bounds.at_least(estimates, slack), bounds.at_most(estimates, slack)
         return low.sqrt_().mean(1), high.sqrt_().mean(1)
 
     def _measure(self, rows: Tensor) -> Tensor:

@@ -1,9 +1,9 @@
 """Prove that most rows survive ENN's vote, without finding their neighbours.
 
 A row wins a majority vote of ``k`` if ``k // 2 + 1`` rows of its class are nearer than the
-``(k + 1) // 2``-th nearest stranger, and a unanimous vote if ``k`` are nearer than the first. With
-few strangers, that distance is cheap to find, and a small random sample of the row's own class
-usually holds enough nearer rows.
+``(k + 1) // 2``-th nearest row of another class, and a unanimous vote if ``k`` are nearer than the
+first. If the other classes are small, that distance is cheap to find, and a small random sample of
+the row's own class usually holds enough nearer rows.
 """
 
 import torch
@@ -22,27 +22,27 @@ _FEW_PAIRS = 2**19
 def find_suspects(points: Tensor, y: Tensor, classes: list[int], k: int, vote: Vote) -> Tensor:
     """Rows of ``classes``, among them all that their ``k`` nearest neighbours outvote."""
     members = {label: rows_where(y == label) for label in classes}
-    # For a small class, nearly all rows are strangers, and searching them is the whole job.
+    # For a small class, searching the other classes' rows is nearly the whole job.
     large = [label for label, rows in members.items() if len(y) > len(rows) > len(y) / 3]
     if not large or points.is_sparse or len(y) ** 2 < _FEW_PAIRS:
         return torch.cat(list(members.values()))
     if suits_tree(points, points, rival=0.4 + 2e-4 * (len(y) - len(members[large[0]]))):
         return torch.cat(list(members.values()))
-    screen = DistanceBounds(points)
-    if not screen.holds_for(screen.rows):
+    bounds = DistanceBounds(points)
+    if not bounds.holds_for(bounds.rows):
         return torch.cat(list(members.values()))
 
     needed = k if vote == "all" else k // 2 + 1
-    queries = [take(screen.rows, members[label]) for label in large]
+    queries = [take(bounds.rows, members[label]) for label in large]
     if sum(map(len, queries)) == len(y):
         threats = _nearest_across(*queries)
     else:
         threats = [
-            extremes(own, take(screen.rows, rows_where(y != label)), k + 1 - needed)
+            extremes(own, take(bounds.rows, rows_where(y != label)), k + 1 - needed)
             for label, own in zip(large, queries, strict=True)
         ]
     for label, own, threat in zip(large, queries, threats, strict=True):
-        limit = screen.surely_nearer(threat[:, -1:], screen.slack(own))
+        limit = bounds.surely_nearer(threat[:, -1:], bounds.slack(own))
         members[label] = members[label][_unproven(own, limit, needed)]
     return torch.cat(list(members.values()))
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from imbtrain.checks import TensorLike, check_choice
 from imbtrain.functional import rules
-from imbtrain.functional.anchors import Anchors, Weigh, find_anchors, nearest_strangers
+from imbtrain.functional.anchors import Anchors, Weigh, find_anchors, nearest_of_other_classes
 from imbtrain.functional.resampling.columns import ColumnList, Columns
 from imbtrain.functional.resampling.resampled import Resampled
 from imbtrain.functional.tensors import sparse
@@ -76,9 +76,9 @@ class SyntheticRows:
         guard: bool,
         gap_for: Gap,
         weigh: Weigh | None = None,
-        with_strangers: bool = False,
+        across_classes: bool = False,
     ) -> Resampled:
-        """Add blends of anchors and their partners, which may include the nearest stranger."""
+        """Add blends of anchors and partners, which may include the nearest of another class."""
         x, y, columns = self.x, self.y, self.columns
         check_choice(gap_for, "gap", ("row", "feature"))
         if gap_for == "feature" and x.is_sparse:
@@ -88,14 +88,14 @@ class SyntheticRows:
 
         draws = [(y[:0], y[:0], torch.zeros_like(y[:0], dtype=torch.float32))]
         for label, anchors in found.items():
-            if with_strangers:
-                strangers = nearest_strangers(points, y, anchors.rows, 1)[1]
-                anchors = anchors._replace(partners=torch.cat([anchors.partners, strangers], 1))
+            if across_classes:
+                others = nearest_of_other_classes(points, y, anchors.rows, 1)[1]
+                anchors = anchors._replace(partners=torch.cat([anchors.partners, others], 1))
             draws.append(anchors.draw(self.gains[label], self.generator))
         source, partner, gap = (torch.cat(parts) for parts in zip(*draws, strict=True))
         if gap_for == "feature":
             gap = rules.uniform((len(gap), x.shape[1]), self.generator, x.device)
-        if with_strangers:
+        if across_classes:
             gap[y[partner] != y[source]] /= 2
         categories = self._categories(found) if columns.has_categories else None
         wide = exact_float(x)

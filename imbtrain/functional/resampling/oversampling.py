@@ -74,7 +74,7 @@ def smote(
         ratio: Lift each class to at least this share of the largest. The default is 1.
         counts: Or give the exact size of each class named.
         percent: Or add this percentage of its own size to each class but the largest.
-        guard: Keep rows that lie deep among other classes from breeding.
+        guard: Make no new rows from those that lie deep among other classes.
         gap: Draw one gap for each ``"row"``, or one for each ``"feature"``.
         categorical: Columns of category codes. A new row takes the most frequent code among its
             source's ``k`` neighbours (SMOTE-NC). A list within the list names the one-hot
@@ -136,7 +136,7 @@ def borderline_smote(
             raise ValueError(f"max_distance={max_distance!r} is out of range. Pass more than 0.")
         weigh = partial(weigh_by_distance, k=k, max_distance=max_distance)
     synthetic = SyntheticRows(x, y, ratio, counts, percent, categorical, count_columns, generator)
-    return synthetic.blend(k, guard, gap, weigh, with_strangers=kind == 2)
+    return synthetic.blend(k, guard, gap, weigh, across_classes=kind == 2)
 
 
 @cpu_fallback()
@@ -154,7 +154,7 @@ def adasyn(
     count_columns: ColumnList = None,
     generator: torch.Generator | None = None,
 ) -> Resampled:
-    """SMOTE in which a row breeds in proportion to the other classes among its ``k`` nearest rows.
+    """SMOTE that draws on a row in proportion to the other classes among its ``k`` nearest rows.
 
     If no row of a class has such a neighbour, it warns and uses all. The arguments are those of
     :func:`smote`.
