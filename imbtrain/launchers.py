@@ -1,7 +1,7 @@
-"""What samplers and loaders must know of Lightning and Accelerate, which offer no way to ask.
+"""Every use of Lightning's and Accelerate's private names, for what they offer no way to ask.
 
-A sampler is never told who reads it, so these functions look at the calls in progress. Nothing
-here imports either library, and a test pins each private name that is used.
+A sampler is never told who reads it, so some of these functions look at the calls in progress.
+Nothing here imports either library, and a test pins each private name that is used.
 """
 
 import sys
@@ -112,3 +112,22 @@ def keep_lightning_from_sharding(shards_itself: Callable[[Any], bool]) -> None:
                 return not shards_itself(dataloader) and original(self, dataloader)
 
             owner._requires_distributed_sampler = requires
+
+
+def transferred(trainer: Any, batch: Any, dataloader_idx: int = 0) -> Any:
+    """``batch`` as a step would get it: in the Trainer's precision, and past the transfer hooks."""
+    module, batch = trainer.lightning_module, trainer.precision_plugin.convert_input(batch)
+    batch = module._on_before_batch_transfer(batch, dataloader_idx)
+    return trainer.strategy.batch_to_device(batch, module.device, dataloader_idx)
+
+
+def build_validation_loaders(trainer: Any) -> None:
+    """Build a fit's validation loaders now, if it has any. Lightning waits until it needs them."""
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    if trainer.val_dataloaders is None and loop._data_source.is_defined():
+        loop.setup_data()
+
+
+def unwrapped_sampler(sampler: Any) -> Any:
+    """The user's sampler, which under DDP Lightning hides inside one of its own."""
+    return getattr(getattr(sampler, "dataset", None), "_sampler", sampler)

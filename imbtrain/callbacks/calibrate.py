@@ -16,7 +16,6 @@ from torch.utils.hooks import RemovableHandle
 from imbtrain.batches import LabelSource, batch_labels, weight_source
 from imbtrain.callbacks.base import Callback
 from imbtrain.callbacks.checkpoints import read_checkpoint
-from imbtrain.callbacks.extra_passes import transferred
 from imbtrain.callbacks.held_out import HeldOutPass, Scores
 from imbtrain.callbacks.logit_tap import LogitTap
 from imbtrain.callbacks.model_weights import averaged_weights, weights_checksum
@@ -25,6 +24,7 @@ from imbtrain.checks import TensorLike, check_class_order, refuse_probabilities
 from imbtrain.costs import CostMatrix, check_shared_costs
 from imbtrain.decision import Calibrator, MinExpectedCost
 from imbtrain.functional.metrics import average_precision, mean_cost
+from imbtrain.launchers import build_validation_loaders, transferred
 from imbtrain.losses import Loss
 from imbtrain.patching import MethodPatch
 
@@ -161,9 +161,7 @@ class Calibrate(Callback):
         self._trained = False
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        loop = trainer.fit_loop.epoch_loop.val_loop
-        if trainer.val_dataloaders is None and loop._data_source.is_defined():
-            loop.setup_data()  # Lightning would wait for the first validation
+        build_validation_loaders(trainer)
         index = self.dataloader_idx or 0
         is_stated = (
             self.prior is not None or weight_source(self.weights, trainer.datamodule) is not None
@@ -298,7 +296,7 @@ class Calibrate(Callback):
     def _refit(self, trainer: Any, pl_module: nn.Module) -> None:
         assert self._tap
         held_out, index = self._new_pass(trainer), self.dataloader_idx or 0
-        counts = trainer.fit_loop.epoch_loop.val_loop.max_batches
+        counts = trainer.num_val_batches
         limit = None if counts[index] == torch.inf else counts[index]
         self._is_refitting = True  # the replayed step may save a checkpoint too
         try:

@@ -24,13 +24,6 @@ def loader_of_rows(like: Any, dataset: Any, rows: Any, batch_size: int | None) -
     )
 
 
-def transferred(trainer: Any, batch: Any, dataloader_idx: int = 0) -> Any:
-    """``batch`` as a step would get it: in the Trainer's precision, and past the transfer hooks."""
-    module, batch = trainer.lightning_module, trainer.precision_plugin.convert_input(batch)
-    batch = module._on_before_batch_transfer(batch, dataloader_idx)
-    return trainer.strategy.batch_to_device(batch, module.device, dataloader_idx)
-
-
 def through_strategy(trainer: Any, function: Callable[..., R], *arguments: Any) -> R:
     """Call ``function`` within the wrapper's ``forward``, where sharded weights are whole."""
     module, wrapper = trainer.lightning_module, trainer.model

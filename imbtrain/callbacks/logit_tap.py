@@ -10,10 +10,11 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor, nn
 
-from imbtrain.callbacks.extra_passes import through_strategy, transferred
+from imbtrain.callbacks.extra_passes import through_strategy
 from imbtrain.callbacks.held_out import HeldOutPass
 from imbtrain.checks import as_logits
 from imbtrain.heads import HeadSearch, check_gives_logits, named_head
+from imbtrain.launchers import transferred
 from imbtrain.patching import MethodPatch
 from imbtrain.samplers.inference import evaluating
 

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from imbtrain.batches import LabelSource, batch_labels
 from imbtrain.callbacks.base import Callback
-from imbtrain.callbacks.extra_passes import loader_of_rows, through_strategy, transferred
+from imbtrain.callbacks.extra_passes import loader_of_rows, through_strategy
 from imbtrain.checks import check_count
 from imbtrain.heads import HeadSearch, named_head
+from imbtrain.launchers import transferred
 from imbtrain.samplers import DataLoader
 from imbtrain.samplers.adaptive import AdaptiveSampler
 from imbtrain.samplers.inference import Forward, evaluating, head_input, run_model, wrongness

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils import data
 
 from imbtrain.callbacks.extra_passes import loader_of_rows
+from imbtrain.launchers import unwrapped_sampler
 from imbtrain.samplers.wiring import sampler_of
 
 _COMPARED_ROWS = (2000, 20_000)  # the larger sample is read only if the smaller leaves doubt
@@ -24,9 +25,7 @@ def check_real_life_mix(loader: Any, labels_of: Callable[[Any], Tensor] | None) 
         loader: A validation loader.
         labels_of: Gives a batch's labels. None if the user has said what the real mix is.
     """
-    sampler, dataset = sampler_of(loader), getattr(loader, "dataset", None)
-    # Under DDP, Lightning hides the user's sampler inside one of its own.
-    sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
+    sampler, dataset = unwrapped_sampler(sampler_of(loader)), getattr(loader, "dataset", None)
     for part in (sampler, dataset):
         if getattr(part, "rebalances", False) or isinstance(part, data.WeightedRandomSampler):
             raise _refusal(part, "changes the class mix")
