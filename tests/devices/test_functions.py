@@ -37,7 +37,7 @@ def chance(x):
 
 
 def resampled(function, x, y, **options):
-    if {"generator", "smote_options"} & inspect.signature(function).parameters.keys():
+    if "generator" in inspect.signature(function).parameters:
         options["generator"] = seeded()
     return function(x, y, **options)
 

@@ -90,6 +90,54 @@ def test_cleaning_after_smote_keeps_imbalanced_learns_rows(method, peer):
     assert all(torch.equal(ours, field[kept]) for ours, field in zip(result, grown, strict=True))
 
 
+def with_codes(levels):
+    """Three numbers, then two columns of codes. The rare class lacks half of the first's."""
+    x, y = blobs((600, 80), features=3, spread=0.3)
+    codes = torch.randint(levels, (len(y), 2), generator=torch.Generator().manual_seed(0))
+    codes[y == 1, 0] //= 2
+    return torch.cat([x, codes], 1).double(), y
+
+
+def cleaned(method, x, y, **options):
+    return method(x, y, categorical=[-2, -1], generator=torch.Generator().manual_seed(0), **options)
+
+
+@pytest.mark.parametrize("method", [smote_enn, smote_tomek])
+@pytest.mark.parametrize("levels", [6, 300])  # 300 make the one-hot columns sparse
+@pytest.mark.parametrize("ratio", [1, 0.01])  # 0.01 adds no rows
+@pytest.mark.parametrize("first", [0, 3])  # 3 leaves only codes, and so many ties
+def test_renumbering_categories_changes_nothing(method, levels, ratio, first):
+    x, y = with_codes(levels)
+    x = x[:, first:]
+    numbers = 7.0 * torch.randperm(levels, generator=torch.Generator().manual_seed(1))
+
+    def renumbered(rows):
+        return torch.cat([rows[:, :-2], numbers[rows[:, -2:].long()]], 1)
+
+    before = cleaned(method, x, y, ratio=ratio)
+    after = cleaned(method, renumbered(x), y, ratio=ratio)
+    assert torch.equal(after.source, before.source)
+    assert torch.equal(after.x, renumbered(before.x))
+
+
+@pytest.mark.parametrize(
+    ("method", "peer"),
+    [
+        (smote_enn, EditedNearestNeighbours(kind_sel="mode", sampling_strategy="all")),
+        (smote_tomek, TomekLinks(sampling_strategy="all")),
+    ],
+)
+def test_cleaning_measures_categories_as_smote_nc_does(method, peer):
+    x, y = with_codes(6)
+    grown = cleaned(smote, x, y)
+    spread = np.median(x[y == 1, :3].numpy().std(0))
+    one_hot = torch.nn.functional.one_hot(grown.x[:, 3:].long()).flatten(1).double()
+    kept = kept_by(peer, torch.cat([grown.x[:, :3], one_hot * spread / 2**0.5], 1), grown.y)
+    assert len(kept) < len(grown.y)
+    result = cleaned(method, x, y)
+    assert all(torch.equal(ours, field[kept]) for ours, field in zip(result, grown, strict=True))
+
+
 def test_repeating_keeps_imbalanced_learns_rows():
     x, y = blobs((1500, 200), spread=0.6)
     result = enn(x, y, vote="all", repeat=True, max_removed=1)

@@ -39,7 +39,7 @@ every_resampler = pytest.mark.parametrize("name", RESAMPLERS)
 
 def run(name, x, y, seed=0, **options):
     parameters = inspect.signature(RESAMPLERS[name]).parameters
-    if seed is not None and {"generator", "smote_options"} & parameters.keys():
+    if seed is not None and "generator" in parameters:
         options["generator"] = torch.Generator().manual_seed(seed)
     return RESAMPLERS[name](x, y, **options)
 

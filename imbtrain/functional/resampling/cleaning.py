@@ -1,8 +1,9 @@
 """Methods that remove the rows on which classes overlap."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import partial
 from numbers import Real
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,7 +14,8 @@ from imbtrain.functional import rules
 from imbtrain.functional.neighbours.exact import nearest_others
 from imbtrain.functional.neighbours.knn import usable_k
 from imbtrain.functional.neighbours.suspects import find_suspects
-from imbtrain.functional.resampling.oversampling import smote
+from imbtrain.functional.resampling.columns import ColumnList
+from imbtrain.functional.resampling.interpolation import Gap, SyntheticRows
 from imbtrain.functional.resampling.resampled import Resampled, keep_rows
 from imbtrain.functional.rules import Vote
 from imbtrain.functional.tensors.tables import (
@@ -121,6 +123,7 @@ def tomek_links(x: TensorLike, y: TensorLike, *, classes: Classes = None) -> Res
     return keep_rows(x, y, ~(rules.in_tomek_link(y, nearest) & cleaned.index_select(0, y)))
 
 
+@cpu_fallback()
 def smote_enn(
     x: TensorLike,
     y: TensorLike,
@@ -129,24 +132,48 @@ def smote_enn(
     vote: Vote = "majority",
     classes: Classes = "all",
     max_removed: float = 0.5,
-    **smote_options: Any,
+    k: int = 5,
+    ratio: float | None = None,
+    counts: Mapping[int, int] | None = None,
+    percent: float | None = None,
+    guard: bool = False,
+    gap: Gap = "row",
+    categorical: ColumnList = None,
+    count_columns: ColumnList = None,
+    generator: torch.Generator | None = None,
 ) -> Resampled:
-    """:func:`smote` with ``smote_options``, then :func:`enn`, by default on every class.
+    """:func:`smote`, then :func:`enn`, by default on every class.
 
     Reference:
         Batista, Prati and Monard (2004), A Study of the Behavior of Several Methods for Balancing
         Machine Learning Training Data, SIGKDD Explorations 6.
     """
-    enn_k = check_count(enn_k, "enn_k")
-    grown = smote(x, y, **smote_options)
-    return grown.then(enn, k=enn_k, vote=vote, classes=classes, max_removed=max_removed)
+    clean = partial(
+        enn, k=check_count(enn_k, "enn_k"), vote=vote, classes=classes, max_removed=max_removed
+    )
+    synthetic = SyntheticRows(x, y, ratio, counts, percent, categorical, count_columns, generator)
+    return synthetic.cleaned(synthetic.blend(k, guard, gap), clean)
 
 
+@cpu_fallback()
 def smote_tomek(
-    x: TensorLike, y: TensorLike, *, classes: Classes = "all", **smote_options: Any
+    x: TensorLike,
+    y: TensorLike,
+    *,
+    classes: Classes = "all",
+    k: int = 5,
+    ratio: float | None = None,
+    counts: Mapping[int, int] | None = None,
+    percent: float | None = None,
+    guard: bool = False,
+    gap: Gap = "row",
+    categorical: ColumnList = None,
+    count_columns: ColumnList = None,
+    generator: torch.Generator | None = None,
 ) -> Resampled:
-    """:func:`smote` with ``smote_options``, then :func:`tomek_links`, by default on every class."""
-    return smote(x, y, **smote_options).then(tomek_links, classes=classes)
+    """:func:`smote`, then :func:`tomek_links`, by default on every class."""
+    synthetic = SyntheticRows(x, y, ratio, counts, percent, categorical, count_columns, generator)
+    return synthetic.cleaned(synthetic.blend(k, guard, gap), partial(tomek_links, classes=classes))
 
 
 def _to_clean(y: Tensor, classes: Classes) -> Tensor:

@@ -36,11 +36,12 @@ class Columns:
             self._check_counts(x)
         self.groups = _one_hot_groups(x.detach(), rows_where(self.categorical).tolist(), given)
 
-    def points(self, x: Tensor, y: Tensor, classes: list[int]) -> Tensor:
+    def points(self, x: Tensor, y: Tensor, classes: list[int], of: Tensor | None = None) -> Tensor:
         """The space in which to find neighbours for the rows of ``classes``.
 
         As in SMOTE-NC, categories that differ add the square of the median standard deviation of
-        those classes' other columns to a squared distance.
+        those classes' other columns to a squared distance. Given ``of``, the result is for those
+        rows instead of ``x``, and a search may start from any of them.
         """
         points = as_points(x)
         if not (self.has_categories and classes):
@@ -50,12 +51,14 @@ class Columns:
         if numbers.shape[1]:
             spreads = [numbers[y == label].std(0, correction=0) for label in classes]
             spread = float(torch.cat(spreads).quantile(0.5))
-        growing = torch.isin(y, y.new_tensor(classes))
+        queries: Tensor | slice = torch.isin(y, y.new_tensor(classes))
+        if of is not None:
+            x, numbers, queries = of, as_points(of)[:, ~self.categorical], slice(None)
         codes, width = [], 0
         for group in self.groups:
             column = _codes(x, group).to(points.dtype)
-            # No search starts from a category that the growing classes lack, so those share a code.
-            known = column[growing].unique()
+            # Categories that no search starts from can share a code.
+            known = column[queries].unique()
             code = torch.searchsorted(known, column)
             codes.append(code.where(torch.isin(column, known), len(known)) + width)
             width += len(known) + 1

@@ -13,7 +13,13 @@ from imbtrain.functional.resampling.columns import ColumnList, Columns
 from imbtrain.functional.resampling.resampled import Resampled
 from imbtrain.functional.tensors import sparse
 from imbtrain.functional.tensors.memory import BLOCK, allocate, blocks
-from imbtrain.functional.tensors.tables import as_labelled, as_matrix, exact_float, rows_where
+from imbtrain.functional.tensors.tables import (
+    as_labelled,
+    as_matrix,
+    exact_float,
+    rarest_class,
+    rows_where,
+)
 from imbtrain.quotas import oversampled_counts
 from imbtrain.seeding import resolve_generator
 
@@ -108,6 +114,15 @@ class SyntheticRows:
             return rows
 
         return self._result(source, partner, gap, blended)
+
+    def cleaned(self, grown: Resampled, clean: Callable[[Tensor, Tensor], Resampled]) -> Resampled:
+        """The rows of ``grown`` that ``clean`` keeps, by the distances that chose the partners."""
+        if not self.columns.has_categories:
+            return grown.then(clean)
+        classes = list(self.gains) or [rarest_class(self.y)]
+        points = self.columns.points(self.x, self.y, classes, of=as_matrix(grown.x))
+        kept = clean(points, grown.y).source
+        return Resampled(*(field[kept] for field in grown))
 
     def _categories(self, found: dict[int, Anchors]) -> Tensor:
         """For each input row that is an anchor, the categories that its new rows take."""
