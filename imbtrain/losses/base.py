@@ -14,6 +14,8 @@ from imbtrain.functional.losses import sigmoid_cross_entropy, sigmoid_focal, sof
 from imbtrain.functional.tensors.weights import as_amounts, as_class_amounts, check_range
 from imbtrain.losses.targets import Batch, read_batch
 
+Reduction = Literal["mean", "sum", "none"]
+
 
 class Constant:
     """A tensor that meets the logits on their device and in their type.
@@ -64,7 +66,7 @@ class Loss(nn.Module):
         pos_weight: float | list[float] | Tensor | None = None,
         multilabel: bool = False,
         ignore_index: int = IGNORE_INDEX,
-        reduction: Literal["mean", "sum", "none"] = "mean",
+        reduction: Reduction = "mean",
         label_smoothing: float = 0.0,
     ) -> None:
         super().__init__()

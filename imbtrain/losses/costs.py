@@ -1,11 +1,9 @@
 """Losses that learn from a cost matrix."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from imbtrain.checks import TensorLike
+from imbtrain.checks import IGNORE_INDEX, TensorLike
 from imbtrain.costs import check_finite_costs
 from imbtrain.functional.decisions.cost_tables import (
     Costs,
@@ -21,7 +19,7 @@ from imbtrain.functional.losses import (
     softmax_expected_cost,
 )
 from imbtrain.functional.tensors.weights import check_range
-from imbtrain.losses.base import Constant, Loss
+from imbtrain.losses.base import Constant, Loss, Reduction
 from imbtrain.losses.targets import Batch, read_batch
 
 
@@ -38,9 +36,21 @@ class CostLoss(Loss):
     """
 
     def __init__(
-        self, costs: Costs | None = None, *, unit: float | None = None, **options: Any
+        self,
+        costs: Costs | None = None,
+        *,
+        unit: float | None = None,
+        weight: list[float] | Tensor | None = None,
+        pos_weight: float | list[float] | Tensor | None = None,
+        multilabel: bool = False,
+        ignore_index: int = IGNORE_INDEX,
+        reduction: Reduction = "mean",
+        label_smoothing: float = 0.0,
     ) -> None:
-        super().__init__(**options)
+        super().__init__(
+            weight, pos_weight=pos_weight, multilabel=multilabel,
+            ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing,
+        )  # fmt: skip
         if unit is not None and not check_range(unit, "unit"):
             raise ValueError("unit=0 would divide by zero. Pass a typical cost of an error.")
         self.unit = unit
@@ -150,8 +160,23 @@ class ExpectedCostLoss(CostLoss):
 
     calibratable = False
 
-    def __init__(self, costs: Costs | None = None, *, blend: float = 0.5, **options: Any) -> None:
-        super().__init__(costs, **options)
+    def __init__(
+        self,
+        costs: Costs | None = None,
+        *,
+        blend: float = 0.5,
+        unit: float | None = None,
+        weight: list[float] | Tensor | None = None,
+        pos_weight: float | list[float] | Tensor | None = None,
+        multilabel: bool = False,
+        ignore_index: int = IGNORE_INDEX,
+        reduction: Reduction = "mean",
+        label_smoothing: float = 0.0,
+    ) -> None:
+        super().__init__(
+            costs, unit=unit, weight=weight, pos_weight=pos_weight, multilabel=multilabel,
+            ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing,
+        )  # fmt: skip
         self.blend = check_range(blend, "blend", 1)
 
     @property

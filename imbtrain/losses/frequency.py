@@ -1,13 +1,12 @@
 """Losses that lean on how hard a row is, or on how rare its class is."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from imbtrain.checks import IGNORE_INDEX
 from imbtrain.functional.losses import class_balanced_weights, ldam_margins
 from imbtrain.functional.tensors.weights import as_class_amounts, check_range
-from imbtrain.losses.base import Constant, Loss
+from imbtrain.losses.base import Constant, Loss, Reduction
 from imbtrain.losses.targets import Batch
 
 Counts = list[float] | list[list[float]] | Tensor
@@ -27,8 +26,21 @@ class FocalLoss(Loss):
         Lin et al. (2017), Focal Loss for Dense Object Detection, ICCV.
     """
 
-    def __init__(self, gamma: float = 2.0, **options: Any) -> None:
-        super().__init__(**options)
+    def __init__(
+        self,
+        gamma: float = 2.0,
+        *,
+        weight: list[float] | Tensor | None = None,
+        pos_weight: float | list[float] | Tensor | None = None,
+        multilabel: bool = False,
+        ignore_index: int = IGNORE_INDEX,
+        reduction: Reduction = "mean",
+        label_smoothing: float = 0.0,
+    ) -> None:
+        super().__init__(
+            weight, pos_weight=pos_weight, multilabel=multilabel,
+            ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing,
+        )  # fmt: skip
         self.gamma = check_range(gamma, "gamma")
 
 
@@ -47,9 +59,22 @@ class ClassBalancedLoss(Loss):
     """
 
     def __init__(
-        self, counts: Counts, beta: float = 0.9999, *, gamma: float = 0.0, **options: Any
+        self,
+        counts: Counts,
+        beta: float = 0.9999,
+        *,
+        gamma: float = 0.0,
+        weight: list[float] | Tensor | None = None,
+        pos_weight: float | list[float] | Tensor | None = None,
+        multilabel: bool = False,
+        ignore_index: int = IGNORE_INDEX,
+        reduction: Reduction = "mean",
+        label_smoothing: float = 0.0,
     ) -> None:
-        super().__init__(**options)
+        super().__init__(
+            weight, pos_weight=pos_weight, multilabel=multilabel,
+            ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing,
+        )  # fmt: skip
         self.gamma = check_range(gamma, "gamma")
         sizes = _as_counts(counts, self.multilabel)
         self._own_weights = Constant(class_balanced_weights(sizes, check_range(beta, "beta", 1)))
@@ -70,8 +95,22 @@ class LogitAdjustedLoss(Loss):
         Menon et al. (2021), Long-Tail Learning via Logit Adjustment, ICLR.
     """
 
-    def __init__(self, counts: Counts, tau: float = 1.0, **options: Any) -> None:
-        super().__init__(**options)
+    def __init__(
+        self,
+        counts: Counts,
+        tau: float = 1.0,
+        *,
+        weight: list[float] | Tensor | None = None,
+        pos_weight: float | list[float] | Tensor | None = None,
+        multilabel: bool = False,
+        ignore_index: int = IGNORE_INDEX,
+        reduction: Reduction = "mean",
+        label_smoothing: float = 0.0,
+    ) -> None:
+        super().__init__(
+            weight, pos_weight=pos_weight, multilabel=multilabel,
+            ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing,
+        )  # fmt: skip
         sizes = _as_counts(counts, self.multilabel)
         shares = sizes / sizes.sum(-1, keepdim=True)
         self._offsets = Constant(check_range(tau, "tau") * shares.log())
@@ -110,9 +149,17 @@ class LDAMLoss(Loss):
         *,
         scale: float = 30.0,
         beta: float = 0.9999,
-        **options: Any,
+        weight: list[float] | Tensor | None = None,
+        pos_weight: float | list[float] | Tensor | None = None,
+        multilabel: bool = False,
+        ignore_index: int = IGNORE_INDEX,
+        reduction: Reduction = "mean",
+        label_smoothing: float = 0.0,
     ) -> None:
-        super().__init__(**options)
+        super().__init__(
+            weight, pos_weight=pos_weight, multilabel=multilabel,
+            ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing,
+        )  # fmt: skip
         sizes = _as_counts(counts, self.multilabel)
         widest = check_range(max_margin, "max_margin") * check_range(scale, "scale")
         self._margins = Constant(-widest * ldam_margins(sizes))

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -17,17 +18,30 @@ from imbtrain.functional.decisions.cost_tables import missing_costs
 from imbtrain.functional.metrics.scores import read_scored_rows
 from imbtrain.functional.tensors.weights import as_weights
 
+_OPTIONS = (
+    "compute_on_cpu", "compute_with_cache", "sync_on_compute", "dist_sync_on_step",
+    "process_group", "dist_sync_fn", "distributed_available_fn",
+)  # fmt: skip
+
+
+def gather(state: Tensor, group: Any = None) -> list[Tensor]:
+    # torchmetrics' own gather needs one type and rank of tensor, which an idle process lacks.
+    parts: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(parts, state.cpu(), group)
+    return [torch.cat([part for part in parts if part.numel()] or parts).to(state.device)]
+
 
 class Metric(torchmetrics.Metric):
     """A metric whose states are lists of tensors, which keep their precision in a half model."""
 
     is_differentiable = False
     full_state_update = False
+    _states: tuple[str, ...]
 
-    def __init__(self, *states: str, **kwargs: Any) -> None:
-        super().__init__(**{"dist_sync_fn": _gather} | kwargs)
-        self._states = states
-        for name in states:
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        """Takes torchmetrics' options from the ``arguments`` of a subclass's constructor."""
+        super().__init__(**{name: arguments[name] for name in _OPTIONS})
+        for name in self._states:
             self.add_state(name, [], dist_reduce_fx="cat")
 
     def _copy_state_dict(self) -> dict[str, Any]:
@@ -38,13 +52,27 @@ class Metric(torchmetrics.Metric):
 class HasCosts(Metric):
     """A metric with costs to use where a batch brings none."""
 
-    def __init__(self, costs: CostMatrix | None, *states: str, **kwargs: Any) -> None:
-        super().__init__(*states, **kwargs)
-        self.costs = None if costs is None else check_shared_costs(costs, type(self).__name__)
+    def __init__(
+        self,
+        costs: CostMatrix | None = None,
+        *,
+        compute_on_cpu: bool = False,
+        compute_with_cache: bool = True,
+        sync_on_compute: bool = True,
+        dist_sync_on_step: bool = False,
+        process_group: Any = None,
+        dist_sync_fn: Callable[..., Any] | None = gather,
+        distributed_available_fn: Callable[[], bool] | None = None,
+    ) -> None:
+        super().__init__(locals())
+        self.costs = None if costs is None else self._checked(costs)
         # A MetricCollection merges metrics whose states agree after one batch. Those of
         # different costs do agree if that batch has no positives, so this keeps them apart.
         digest = hashlib.sha256(b"" if costs is None else costs.by_action.cpu().numpy().tobytes())
         self.add_state("costs_digest", torch.tensor(list(digest.digest())), dist_reduce_fx="max")
+
+    def _checked(self, costs: CostMatrix) -> CostMatrix:
+        return check_shared_costs(costs, type(self).__name__)
 
     def _costs(self, given: CostMatrix | None) -> CostMatrix:
         costs = self.costs if given is None else given
@@ -57,9 +85,7 @@ class TotalsMetric(Metric):
     """A metric of sums over the rows."""
 
     totals: list[Tensor]
-
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__("totals", **kwargs)
+    _states = ("totals",)
 
     def compute(self) -> Tensor:
         if not len(self.totals):
@@ -82,9 +108,7 @@ class RowsMetric(Metric):
     """A metric that keeps every row, since bins blur the scores of a rare event."""
 
     probs: list[Tensor]
-
-    def __init__(self, *extra_states: str, **kwargs: Any) -> None:
-        super().__init__("probs", "labels", "weights", *extra_states, **kwargs)
+    _states: tuple[str, ...] = ("probs", "labels", "weights")
 
     def update(
         self, probs: TensorLike, target: TensorLike, weights: TensorLike | None = None
@@ -118,10 +142,3 @@ class RowsMetric(Metric):
         if not len(self.probs):
             raise ValueError(f"{type(self).__name__} has no rows yet. Call update first.")
         return {name: dim_zero_cat(getattr(self, name)) for name in self._states}
-
-
-def _gather(state: Tensor, group: Any = None) -> list[Tensor]:
-    # torchmetrics' own gather needs one type and rank of tensor, which an idle process lacks.
-    parts: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(parts, state.cpu(), group)
-    return [torch.cat([part for part in parts if part.numel()] or parts).to(state.device)]

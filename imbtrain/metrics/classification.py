@@ -1,5 +1,6 @@
 """How well scores rank a rare event, how true they are, and how well decisions find it."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +12,7 @@ from imbtrain.functional.decisions.cost_tables import cost_table
 from imbtrain.functional.decisions.expected_cost import expected_costs
 from imbtrain.functional.tensors.weights import check_range
 from imbtrain.metrics import plots
-from imbtrain.metrics.base import HasCosts, RowsMetric, TotalsMetric
+from imbtrain.metrics.base import HasCosts, RowsMetric, TotalsMetric, gather
 
 
 class GMean(TotalsMetric):
@@ -24,8 +25,19 @@ class GMean(TotalsMetric):
 
     higher_is_better = True
 
-    def __init__(self, num_classes: int = 2, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+    def __init__(
+        self,
+        num_classes: int = 2,
+        *,
+        compute_on_cpu: bool = False,
+        compute_with_cache: bool = True,
+        sync_on_compute: bool = True,
+        dist_sync_on_step: bool = False,
+        process_group: Any = None,
+        dist_sync_fn: Callable[..., Any] | None = gather,
+        distributed_available_fn: Callable[[], bool] | None = None,
+    ) -> None:
+        super().__init__(locals())
         self.num_classes = check_count(num_classes, "num_classes", 2)
 
     def update(
@@ -43,8 +55,19 @@ class RecallAtPrecision(RowsMetric):
 
     higher_is_better = True
 
-    def __init__(self, precision: float, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+    def __init__(
+        self,
+        precision: float,
+        *,
+        compute_on_cpu: bool = False,
+        compute_with_cache: bool = True,
+        sync_on_compute: bool = True,
+        dist_sync_on_step: bool = False,
+        process_group: Any = None,
+        dist_sync_fn: Callable[..., Any] | None = gather,
+        distributed_available_fn: Callable[[], bool] | None = None,
+    ) -> None:
+        super().__init__(locals())
         self.precision = check_range(precision, "precision", 1)
 
     def compute(self) -> Tensor:
@@ -59,8 +82,19 @@ class RecallAtFPR(RowsMetric):
 
     higher_is_better = True
 
-    def __init__(self, fpr: float, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+    def __init__(
+        self,
+        fpr: float,
+        *,
+        compute_on_cpu: bool = False,
+        compute_with_cache: bool = True,
+        sync_on_compute: bool = True,
+        dist_sync_on_step: bool = False,
+        process_group: Any = None,
+        dist_sync_fn: Callable[..., Any] | None = gather,
+        distributed_available_fn: Callable[[], bool] | None = None,
+    ) -> None:
+        super().__init__(locals())
         self.fpr = check_range(fpr, "fpr", 1)
 
     def compute(self) -> Tensor:
@@ -85,13 +119,15 @@ class RareEventMetrics(HasCosts, RowsMetric):
         (0.75, 0.5)
     """
 
-    def __init__(self, costs: CostMatrix | None = None, **kwargs: Any) -> None:
-        super().__init__(costs, "actions", **kwargs)
-        if costs is not None and costs.num_actions != costs.num_classes:
+    _states = (*RowsMetric._states, "actions")
+
+    def _checked(self, costs: CostMatrix) -> CostMatrix:
+        if super()._checked(costs).num_actions != costs.num_classes:
             raise ValueError(
                 f"costs has {costs.num_actions} actions for {costs.num_classes} classes, but "
                 "precision and recall need a class for each row. Pass those as actions= instead."
             )
+        return costs
 
     def update(  # type: ignore[override]
         self,

@@ -14,9 +14,6 @@ from imbtrain.metrics.plots import plot_cost_curve
 
 
 class _CostMetric(HasCosts, TotalsMetric):
-    def __init__(self, costs: CostMatrix | None = None, **kwargs: Any) -> None:
-        super().__init__(costs, **kwargs)
-
     def update(
         self,
         actions: TensorLike,
@@ -71,8 +68,7 @@ class CostCurve(HasCosts, RowsMetric):
         costs: The costs to use where a batch brings none.
     """
 
-    def __init__(self, costs: CostMatrix | None = None, **kwargs: Any) -> None:
-        super().__init__(costs, "by_action", **kwargs)
+    _states = (*RowsMetric._states, "by_action")
 
     def update(  # type: ignore[override]
         self,

@@ -1,7 +1,7 @@
 """A DataLoader that resumes exactly, and fetches in-memory data a batch at a time."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -14,18 +14,9 @@ from imbtrain.samplers.fetching import EntryBatches, WholeBatches, batch_fetcher
 from imbtrain.samplers.stream import BalancedStream
 from imbtrain.samplers.wiring import layers, sampler_of
 
-_BATCHING = {
-    "dataset",
-    "batch_size",
-    "shuffle",
-    "sampler",
-    "batch_sampler",
-    "collate_fn",
-    "drop_last",
-}
-_WORKER_OPTIONS = [
-    name for name in inspect.signature(data.DataLoader).parameters if name not in _BATCHING
-]
+_ARGUMENTS = inspect.signature(data.DataLoader).parameters.keys()
+_BATCHING = {"batch_size", "shuffle", "sampler", "batch_sampler", "collate_fn", "drop_last"}
+_WORKER_OPTIONS = _ARGUMENTS - {"dataset", *_BATCHING}
 
 
 class DataLoader(data.DataLoader[Any]):
@@ -45,14 +36,25 @@ class DataLoader(data.DataLoader[Any]):
         batch_size: int | None = 1,
         shuffle: bool | None = None,
         sampler: Iterable[Any] | None = None,
-        *args: Any,
-        **kwargs: Any,
+        batch_sampler: Iterable[Any] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
     ) -> None:
         if shuffle and sampler is None and not isinstance(dataset, data.IterableDataset):
-            generator = kwargs.get("generator")
             seed = None if generator is None else _seed_from(generator)
             shuffle, sampler = None, ShuffleSampler(len(dataset), seed)
-        super().__init__(dataset, batch_size, shuffle, sampler, *args, **kwargs)
+        super().__init__(**{name: value for name, value in locals().items() if name in _ARGUMENTS})
         found = sampler_of(self)
         self._sampler = found if isinstance(found, EpochSampler) else None
         if self._sampler is not None:
