@@ -39,7 +39,7 @@ def plot_embeddings(
 
     bank = state.bank
     if classes is None:
-        seen = bank.written.argsort(descending=True)[: int(bank.written.count_nonzero())]
+        seen = bank.written.argsort(descending=True)[: int(bank.written.count_nonzero()) or 1]
         shown = seen[torch.linspace(0, len(seen) - 1, PLOTTED_CLASSES).round().long()].unique()
     else:
         shown = as_labels(classes, "classes", num_classes=bank.classes).to(state.device)

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
 import imbtrain as it
+from imbtrain import EmbeddingLoss
 from imbtrain.callbacks.embedding import EmbeddingADASYN, EmbeddingMixup, EmbeddingSMOTE
 from tests.embedding.support import METHODS, Module, fit, loader, weights
 from tests.support import PlainModule, quiet_trainer, torchrun
@@ -260,6 +261,13 @@ def test_the_plot_shows_real_and_synthetic_rows(method):
     sizes = [len(points.get_offsets()) for points in ax.collections]
     assert sizes[::2] == [32, 32]
     assert sum(sizes[1::2]) == 50
+
+
+def test_an_empty_bank_cannot_be_plotted():
+    criterion = EmbeddingLoss(torch.nn.Linear(8, 2))
+    criterion(torch.randn(4, 8), torch.tensor([0, 0, 0, 1]))
+    with pytest.raises(ValueError, match="too few rows"):
+        criterion.plot()
 
 
 def test_two_processes_of_which_one_sees_no_rare_row(tmp_path):
