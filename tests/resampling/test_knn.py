@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 import scipy.sparse
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 from scipy.spatial.distance import cdist
 
 from imbtrain.functional import knn
@@ -60,6 +63,32 @@ def test_any_shapes_over_many_tiles(seed, monkeypatch):
     x = rng.standard_normal((queries + rows, rng.integers(11, 90)))
     x = rng.permutation(list(AWKWARD.values()))[0](x, rng).astype(np.float32)
     assert_exact(x[:queries], x[queries:], min(rows, rng.choice([1, 3, 20, 600])))
+
+
+@st.composite
+def awkward_rows(draw):
+    """Copies of a few rows on a grid, so that distances tie, in clusters that lie far apart."""
+    rows = draw(st.integers(2, 40) | st.integers(300, 900))  # large tables take other searches
+    features = draw(st.sampled_from([1, 2, 5, 12, 40]))
+    distinct = draw(arrays(np.int8, (draw(st.integers(1, 30)), features)))
+    rng = np.random.default_rng(draw(st.integers(0, 2**16)))
+    x = rng.choice(distinct, rows).astype(float)
+    x += rng.integers(draw(st.sampled_from([1, 2, 100])), size=x.shape)
+    x += draw(st.sampled_from([0, 1e-9, 1e-3])) * rng.standard_normal(x.shape)
+    x += draw(st.sampled_from([0, 1e3, -1e7, 1e12])) * rng.integers(
+        draw(st.integers(0, 2)), 3, (rows, 1)
+    )
+    x *= draw(st.sampled_from([1, 0.1, 1e-20, 1e20]))
+    return x.astype(draw(st.sampled_from([np.float32, np.float64])))
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=150)
+@given(awkward_rows(), st.data())
+def test_generated_ties_copies_and_offsets(x, data):
+    queries = data.draw(st.none() | st.integers(1, len(x) - 1), label="queries")
+    k = data.draw(st.integers(1, min(len(x) - (queries or 1), 40)), label="k")
+    layout = data.draw(st.sampled_from([np.asarray, np.asarray, scipy.sparse.csr_array]))
+    assert_exact(layout(x[:queries]), queries and layout(x[queries:]), k)
 
 
 @pytest.mark.parametrize("scale", [1e-300, 1e-170, 1e170, 1e300])
