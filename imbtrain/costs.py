@@ -16,7 +16,8 @@ class CostMatrix:
     """The cost of each action for each actual class, for all rows alike or row by row.
 
     Args:
-        values: A matrix, or one matrix a row (a leading ``N``). Negative costs are rewards.
+        values: A matrix, ``(C, A)`` or ``(A, C)`` for C classes and A actions, or one matrix a row
+            (a leading ``N``). Negative costs are rewards.
         rows: What the matrix's rows stand for: ``"actual"`` classes, as in scikit-learn's
             confusion matrix, or ``"predicted"`` ones (actions), as in the literature. There is no
             default, since a transposed matrix gives wrong answers in silence.
@@ -64,13 +65,27 @@ class CostMatrix:
     def binary(
         cls, *, fp: TensorLike, fn: TensorLike, tp: TensorLike = 0, tn: TensorLike = 0
     ) -> CostMatrix:
-        """Costs for two classes, where 1 is positive. Each is a number, or one value a row."""
+        """Costs for two classes, where 1 is positive.
+
+        Args:
+            fp: Of a false alarm: a number, or one value a row, ``(N,)``.
+            fn: Of a missed positive: a number, or ``(N,)``.
+            tp: Of a positive that is found: a number, or ``(N,)``.
+            tn: Of a negative that is left alone: a number, or ``(N,)``.
+
+        Example:
+            >>> CostMatrix.binary(fp=1, fn=[80, 5]).incurred(actions=[0, 0], target=[1, 1]).tolist()
+            [80.0, 5.0]
+        """
         cells = _stack_cells({"tn": tn, "fn": fn, "fp": fp, "tp": tp})
         return cls(cells.unflatten(-1, (2, 2)), rows="predicted")
 
     @classmethod
     def from_actions(cls, actions: Mapping[str, Sequence[TensorLike]]) -> CostMatrix:
-        """Named actions, each with a cost for each class: a number, or one value a row.
+        """Costs of named actions.
+
+        Args:
+            actions: For each name, a cost for each class: a number, or one value a row, ``(N,)``.
 
         Example:
             >>> CostMatrix.from_actions({"approve": [0, [80, 5]], "review": [3, 3]})
@@ -94,6 +109,13 @@ class CostMatrix:
         """Each error costs the inverse of its actual class's share of ``counts``.
 
         The cheapest decisions then maximise balanced accuracy. An absent class costs nothing.
+
+        Args:
+            counts: The rows, or the share, of each class, ``(C,)``.
+
+        Example:
+            >>> CostMatrix.balanced([80, 20]) == CostMatrix.binary(fp=1.25, fn=5)
+            True
         """
         check_class_order(counts, "counts")
         sizes = _as_costs(counts, "counts")
@@ -104,7 +126,15 @@ class CostMatrix:
 
     @classmethod
     def cat(cls, parts: Sequence[CostMatrix]) -> CostMatrix:
-        """Join per-example costs, such as those of several batches."""
+        """Join per-example costs, such as those of several batches.
+
+        Args:
+            parts: Costs with one matrix a row, all for the same actions and classes.
+
+        Example:
+            >>> CostMatrix.cat([CostMatrix.binary(fp=1, fn=fn) for fn in ([80, 5], [7, 3, 9])])
+            CostMatrix(5 rows, 2 actions, 2 classes)
+        """
         if not all(part.per_example for part in parts):
             raise ValueError("Only per-example costs can be joined. Call expand(rows) on each.")
         return parts[0]._holding(torch.cat([part.by_action for part in parts]))
@@ -135,7 +165,15 @@ class CostMatrix:
         return self._holding(self.by_action[index])
 
     def expand(self, rows: int) -> CostMatrix:
-        """These costs as one matrix for each of ``rows`` rows, without a copy."""
+        """These costs as one matrix for each row, without a copy.
+
+        Args:
+            rows: The number of rows. Per-example costs must already have as many.
+
+        Example:
+            >>> CostMatrix.binary(fp=1, fn=9).expand(3)
+            CostMatrix(3 rows, 2 actions, 2 classes)
+        """
         if self.per_example and rows != len(self.by_action):
             raise ValueError(
                 f"costs has values for {len(self.by_action)} rows but the data has {rows}. "
@@ -144,11 +182,27 @@ class CostMatrix:
         return self._holding(self.by_action.expand(rows, -1, -1))
 
     def to(self, device: torch.device | str) -> CostMatrix:
-        """These costs on ``device``."""
+        """These costs on another device, in the widest float type that it has.
+
+        Args:
+            device: Where to hold them.
+
+        Example:
+            >>> CostMatrix.binary(fp=1, fn=9).to("cpu").by_action.dtype
+            torch.float64
+        """
         return self._holding(moved(self.by_action, device, widest_float(device)))
 
     def given(self, target: TensorLike) -> Tensor:
-        """What each action would cost each row, given the row's actual class: ``(N, A)``."""
+        """What each action would cost each row, given the row's actual class: ``(N, A)``.
+
+        Args:
+            target: The actual classes, ``(N,)``.
+
+        Example:
+            >>> CostMatrix.binary(fp=1, fn=9).given([0, 1]).tolist()
+            [[0.0, 1.0], [9.0, 0.0]]
+        """
         labels = as_labels(target, "target", num_classes=self.num_classes)
         table = self.to(labels.device).expand(len(labels)).by_action
         options = table[torch.arange(len(labels), device=labels.device), :, labels]
@@ -156,7 +210,12 @@ class CostMatrix:
         return options
 
     def incurred(self, actions: TensorLike, target: TensorLike) -> Tensor:
-        """What each row's action cost, ``(N,)``."""
+        """What each row's action cost, ``(N,)``.
+
+        Args:
+            actions: The index of the action taken on each row, ``(N,)``.
+            target: The actual classes, ``(N,)``.
+        """
         options = self.given(target)
         taken = as_labels(actions, "actions", rows=len(options), num_classes=self.num_actions)
         return options.gather(1, taken[:, None].to(options.device))[:, 0]

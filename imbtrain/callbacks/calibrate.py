@@ -23,6 +23,7 @@ from imbtrain.callbacks.validation_mix import check_real_life_mix
 from imbtrain.checks import TensorLike, check_class_order, refuse_probabilities
 from imbtrain.costs import CostMatrix, check_shared_costs
 from imbtrain.decision import Calibrator, MinExpectedCost
+from imbtrain.docstrings import fill_args
 from imbtrain.functional.metrics import average_precision, mean_cost
 from imbtrain.launchers import build_validation_loaders, transferred
 from imbtrain.losses import Loss
@@ -40,7 +41,8 @@ class Calibrate(Callback):
         head: The submodule whose output is the logits. By default the output ``nn.Linear``.
         costs: The costs, or a function from a batch to its rows' costs. By default an error
             costs the inverse of its class's share.
-        prior: The real-life class shares, if the validation data has another mix.
+        prior: The real-life class shares, ``(C,)``, if the validation data has another mix. For two
+            classes the positive rate will do.
         labels: Where a batch holds its labels: a key, a position or a function.
         weights: Likewise, where it says how many real-life rows each row stands for.
         segments: For two classes, more than 1 lets the :class:`Calibrator` bend.
@@ -50,6 +52,11 @@ class Calibrate(Callback):
 
     Attributes:
         held_out: The validation rows that the calibrator was last fitted on in this process.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> callback = Calibrate(costs=CostMatrix.binary(fp=1, fn=20))
+        >>> trainer = Trainer(callbacks=[callback], logger=False)
     """
 
     without_trainer = "fit a Calibrator on the validation logits"
@@ -87,7 +94,14 @@ class Calibrate(Callback):
 
     @classmethod
     def from_checkpoint(cls, path: str | PathLike[str]) -> "Calibrate":
-        """The calibrator and costs that a Lightning checkpoint, at a path or a URL, holds."""
+        """The calibrator and costs that a Lightning checkpoint holds.
+
+        Args:
+            path: A file, an fsspec URL, or the folder of a sharded checkpoint.
+
+        Example:
+            >>> Calibrate.from_checkpoint("best.ckpt").decide(torch.zeros(1, 2))  # doctest: +SKIP
+        """
         checkpoint = read_checkpoint(path)
         state = checkpoint.get("callbacks", {}).get(cls().state_key)
         if not state:
@@ -119,11 +133,34 @@ class Calibrate(Callback):
         return self._shared_costs or CostMatrix.balanced(self.calibrator.prior)
 
     def probabilities(self, logits: TensorLike) -> Tensor:
-        """True-to-life class probabilities, ``(N, C)``."""
+        """True-to-life class probabilities, ``(N, C)``.
+
+        Args:
+            logits: The head's output, ``(N, C)``, or a single logit, ``(N,)``.
+
+        Example:
+            >>> calibrate = Calibrate()  # a Trainer would fit it
+            >>> labels = torch.tensor([0, 0, 0, 0, 1])
+            >>> calibrate.fit_to(Scores(torch.zeros(5, 2), labels, None, None), step=0)
+            >>> calibrate.probabilities(torch.zeros(1, 2))
+            tensor([[0.8000, 0.2000]])
+        """
         return self.calibrator(logits)
 
+    @fill_args(probabilities)
     def decide(self, logits: TensorLike, costs: CostMatrix | None = None) -> Tensor:
-        """The cheapest action for each row. Costs that differ row by row must be passed here."""
+        """The cheapest action for each row, ``(N,)``.
+
+        Args:
+            costs: In place of the callback's. Costs that differ row by row must be passed here.
+
+        Example:
+            >>> calibrate = Calibrate(costs=CostMatrix.binary(fp=1, fn=9))  # a Trainer would fit it
+            >>> labels = torch.tensor([0, 0, 0, 0, 1])
+            >>> calibrate.fit_to(Scores(torch.zeros(5, 2), labels, None, None), step=0)
+            >>> calibrate.decide(torch.zeros(1, 2))  # a 20% risk is enough to act on
+            tensor([1])
+        """
         probs = self.probabilities(logits)
         if costs is None and self._costs_vary:
             raise ValueError("The costs differ row by row. Pass decide(logits, costs=...).")
@@ -314,7 +351,19 @@ class Calibrate(Callback):
         return any(source is not None for source in sources)
 
     def fit_to(self, scores: Scores, step: int) -> None:
-        """Fit the calibrator to the validation rows that the weights of ``step`` have scored."""
+        """Fit the calibrator to validation rows that have been scored.
+
+        Args:
+            scores: Their logits ``(N, C)``, labels ``(N,)``, and costs and weights or None.
+            step: The training step of the weights that scored them, for error messages.
+
+        Example:
+            >>> calibrate = Calibrate()
+            >>> labels = torch.tensor([0, 0, 0, 0, 1])
+            >>> calibrate.fit_to(Scores(torch.zeros(5, 2), labels, None, None), step=0)
+            >>> calibrate.calibrator.prior
+            tensor([0.8000, 0.2000])
+        """
         self.held_out = scores
         if not scores.logits.isfinite().all():
             raise ValueError(

@@ -5,39 +5,32 @@ from torch import nn
 from imbtrain.batches import LabelSource
 from imbtrain.callbacks.oversampling import EmbeddingOversampling
 from imbtrain.checks import IGNORE_INDEX
+from imbtrain.docstrings import fill_args
+from imbtrain.embedding import EmbeddingLoss
 from imbtrain.embedding.neighbourhood import Metric
 from imbtrain.embedding.settings import Method, Settings
 from imbtrain.embedding.smote import Cleaning
 
 
+@fill_args(EmbeddingOversampling, EmbeddingLoss)
 class EmbeddingSMOTE(EmbeddingOversampling):
     """SMOTE on the inputs of a model's head, beside the module's own loss.
 
     A synthetic row lies between an embedding and one of its ``k`` nearest recent ones of its class.
-    :class:`EmbeddingLoss` says how such rows train the head.
+    The logits are offset by the class counts, and the head's last layer is refitted now and then
+    to a bank of recent embeddings and to such rows.
 
     Args:
-        head: The name of the submodule that turns embeddings into logits. By default, the
-            ``nn.Linear`` that feeds no other in the first step.
-        ratio: Lift each class to at least this share of the largest.
         weight: Of the synthetic loss, relative to the real one. At 0 only the offset is left.
         rows: Synthetic rows a step. At 0 the head is refitted to real rows alone.
-        k: Neighbours to choose a partner from; all there are, while the bank holds fewer.
-        metric: ``"euclidean"`` or ``"cosine"``, to find neighbours by.
-        clean: ``"enn"`` or ``"tomek"``, to remove synthetic rows by that rule.
-        guard: Remove those with a parent that lies deep among other classes.
-        refit: If False, or if the head is frozen, tied or does not end in a plain ``nn.Linear``,
-            it is never written to. Synthetic rows then join each training step instead.
-        warmup: Batches before the first synthetic rows or refit. The offset does not wait.
-        loss: For the synthetic rows, in place of cross-entropy. It gets ``(rows, C)`` logits and
-            class indices, and must treat all classes alike.
-        bank_size: Embeddings kept for each class. By default 64, and up to 256 with few classes.
-        labels: Their key or position in the batch, or a function of the batch.
-        ignore_index: Rows with this label are passed over.
-        seed: By default a new one from torch's global generator.
 
     Reference:
         Chawla et al. (2002), SMOTE: Synthetic Minority Over-sampling Technique, JAIR.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> callback = EmbeddingSMOTE(head="classifier", ratio=0.5)
+        >>> trainer = Trainer(callbacks=[callback], logger=False)
     """
 
     _method: Method = "smote"
@@ -68,28 +61,41 @@ class EmbeddingSMOTE(EmbeddingOversampling):
         super().__init__(head, labels, settings)
 
 
+@fill_args(EmbeddingSMOTE)
 class EmbeddingBorderlineSMOTE(EmbeddingSMOTE):
-    """:class:`EmbeddingSMOTE` on the anchors in danger.
+    """SMOTE on the inputs of a model's head, from the embeddings on a border between classes.
 
     Those have half or more, but not all, of their ten nearest neighbours in other classes.
 
     Reference:
         Han, Wang and Mao (2005), Borderline-SMOTE, ICIC.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> callback = EmbeddingBorderlineSMOTE(clean="enn")
+        >>> trainer = Trainer(callbacks=[callback], logger=False)
     """
 
     _method = "borderline"
 
 
+@fill_args(EmbeddingSMOTE)
 class EmbeddingADASYN(EmbeddingSMOTE):
-    """:class:`EmbeddingSMOTE` that weighs an anchor by the share of other classes around it.
+    """SMOTE on the inputs of a model's head, more from embeddings with other classes around them.
 
     Reference:
         He et al. (2008), ADASYN: Adaptive Synthetic Sampling Approach, IJCNN.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> callback = EmbeddingADASYN(guard=True)
+        >>> trainer = Trainer(callbacks=[callback], logger=False)
     """
 
     _method = "adasyn"
 
 
+@fill_args(EmbeddingSMOTE)
 class EmbeddingMixup(EmbeddingOversampling):
     """Blends embeddings of any two classes and their labels, and lends them other rows' spread.
 
@@ -97,24 +103,15 @@ class EmbeddingMixup(EmbeddingOversampling):
     row's deviation from the mean of its class.
 
     Args:
-        head: The name of the submodule that turns embeddings into logits. By default, the
-            ``nn.Linear`` that feeds no other in the first step.
-        ratio: Lift each class to at least this share of the largest.
-        weight: Of the synthetic loss, relative to the real one. At 0 only the offset is left.
-        rows: Synthetic rows a step. At 0 the head is refitted to real rows alone.
         spread: The factor on the borrowed deviation, by default 1. At 0 the rows are plain blends.
-        refit: If False, or if the head is frozen, tied or does not end in a plain ``nn.Linear``,
-            it is never written to. Synthetic rows then join each training step instead.
-        warmup: Batches before the first synthetic rows or refit. The offset does not wait.
-        loss: For the synthetic rows, in place of cross-entropy. It gets ``(rows, C)`` logits and
-            class indices, and must treat all classes alike.
-        bank_size: Embeddings kept for each class. By default 64, and up to 256 with few classes.
-        labels: Their key or position in the batch, or a function of the batch.
-        ignore_index: Rows with this label are passed over.
-        seed: By default a new one from torch's global generator.
 
     Reference:
         Verma et al. (2019), Manifold Mixup, ICML.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> callback = EmbeddingMixup(spread=0.5)
+        >>> trainer = Trainer(callbacks=[callback], logger=False)
     """
 
     _method: Method = "mixup"
@@ -142,11 +139,19 @@ class EmbeddingMixup(EmbeddingOversampling):
         super().__init__(head, labels, settings)
 
 
+@fill_args(EmbeddingMixup)
 class EmbeddingSpread(EmbeddingMixup):
     """Adds to an embedding ``spread`` times any other's deviation from its class's mean.
 
-    Blends stay within the hull of a few rare rows, and these go beyond it. ``spread`` is 2 by
-    default.
+    Blends stay within the hull of a few rare rows, and these go beyond it.
+
+    Args:
+        spread: The factor on the borrowed deviation, by default 2.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> callback = EmbeddingSpread(spread=1.5)
+        >>> trainer = Trainer(callbacks=[callback], logger=False)
     """
 
     _method = "spread"

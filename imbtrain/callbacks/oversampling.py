@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from imbtrain.batches import LabelSource, batch_labels
 from imbtrain.callbacks.base import Callback
+from imbtrain.docstrings import fill_args
 from imbtrain.embedding import EmbeddingLoss, ranks
 from imbtrain.embedding.attachment import Attachment
 from imbtrain.embedding.migration import head_of_format_1
@@ -27,8 +28,9 @@ class EmbeddingOversampling(Callback):
     """Runs an :class:`EmbeddingLoss` beside the loss of a module's own ``training_step``.
 
     Args:
-        head: The name of the submodule that turns embeddings into logits.
-        labels: Their key or position in the batch, or a function of the batch.
+        head: The name of the submodule that turns embeddings into logits. By default, the
+            ``nn.Linear`` that feeds no other in the first step.
+        labels: Where a batch holds its labels: a key, a position or a function.
         settings: Of the method.
     """
 
@@ -50,14 +52,19 @@ class EmbeddingOversampling(Callback):
         """
         return self._trained().stats()
 
+    @fill_args(EmbeddingLoss.plot)
     def plot(
         self, classes: Sequence[int] | None = None, *, ax: "Axes | None" = None
     ) -> tuple[Any, "Axes"]:
         """Draw banked and synthetic embeddings on their first two principal components.
 
-        Args:
-            classes: Those to draw. By default, up to ten, spread from most common to rarest.
-            ax: Where to draw. By default, on a new figure.
+        Returns:
+            The figure and its axes.
+
+        Example:
+            >>> from imbtrain import EmbeddingSMOTE
+            >>> callback = EmbeddingSMOTE()  # and after a trainer.fit with it:
+            >>> figure, ax = callback.plot(classes=[0, 1])  # doctest: +SKIP
         """
         return self._trained().plot(classes, ax=ax)
 

@@ -41,6 +41,11 @@ class RefreshSampler(Callback):
         labels: Where a batch holds its labels: a key, a position or a function.
         forward: Gives the logits, from the module and a batch. By default the module gets the
             batch's first item, or a dict's entries other than the labels as keywords.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> callback = RefreshSampler(every_n_epochs=2)
+        >>> trainer = Trainer(callbacks=[callback], logger=False)
     """
 
     without_trainer = "call the sampler's update() with new scores or embeddings"

@@ -20,6 +20,11 @@ class DeferredReweighting(Callback):
     Reference:
         Cao et al. (2019), Learning Imbalanced Datasets with Label-Distribution-Aware Margin Loss,
         NeurIPS.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> callback = DeferredReweighting(start=0.8)  # the weights apply in the last two epochs
+        >>> trainer = Trainer(callbacks=[callback], max_epochs=10, logger=False)
     """
 
     without_trainer = "set the loss's reweighted attribute"

@@ -21,6 +21,7 @@ from imbtrain.checks import (
 )
 from imbtrain.decision.base import FullPrecision
 from imbtrain.devices import cpu_fallback, moved, moved_like
+from imbtrain.docstrings import fill_args
 from imbtrain.functional.calibration.monotone import BentLine, bend, fit_bent_line
 from imbtrain.functional.calibration.temperature import fit_calibration
 from imbtrain.functional.tensors.weights import as_amounts, as_shares, as_weights, widened
@@ -110,10 +111,15 @@ class Calibrator(FullPrecision):
         its rare rows is not, and is over-corrected: prefer :meth:`fit`.
 
         Args:
-            trained: The class shares or counts of the training batches.
-            prior: The real-life class shares or counts.
-            multilabel: Both are the positive rate of each label instead.
-            inputs: What it will be called on, as for the class.
+            trained: The class shares or counts of the training batches, ``(C,)``.
+            prior: The real-life class shares or counts, ``(C,)``.
+            multilabel: Both are the positive rate of each label instead, ``(L,)``.
+            inputs: What it will be called on: ``"probabilities"``, or ``"logits"``. By default
+                logits, and values that look like probabilities are refused.
+
+        Example:
+            >>> Calibrator.from_priors(trained=[1, 1], prior=[99, 1])(torch.zeros(1))
+            tensor([[0.9900, 0.0100]])
         """
         seen = _as_rates(trained, "trained") if multilabel else as_shares(trained, "trained")
         if not seen.all():
@@ -133,11 +139,12 @@ class Calibrator(FullPrecision):
         """Fit on rows that the network was not trained on, and return this calibrator.
 
         Args:
-            logits: ``(N, C)``, or a single logit; or probabilities, if ``inputs`` says so.
+            logits: ``(N, C)``, or a single logit, ``(N,)``; or probabilities, if ``inputs`` says
+                so.
             labels: Class indices ``(N,)``; if multilabel, 0 or 1 ``(N, L)``.
-            weights: How many real-life rows each row stands for.
-            prior: The real-life class shares or counts, if these rows have another mix. For two
-                classes the positive rate will do.
+            weights: How many real-life rows each row stands for, ``(N,)``.
+            prior: The real-life class shares or counts, ``(C,)``, if these rows have another mix.
+                For two classes the positive rate will do.
         """
         given = as_tensor(logits, "logits").detach()
         if self.inputs == "probabilities":
@@ -175,6 +182,14 @@ class Calibrator(FullPrecision):
         """Move to new class shares without a refit, and return this calibrator.
 
         This is exact if only the shares have changed, and not what each class looks like.
+
+        Args:
+            prior: The new class shares or counts, ``(C,)``. For two classes the positive rate will
+                do.
+
+        Example:
+            >>> Calibrator.from_priors([1, 1], [99, 1]).set_prior(0.05)(torch.zeros(1))
+            tensor([[0.9500, 0.0500]])
         """
         if not self.prior.any():
             raise ValueError("This Calibrator has no prior to move from. Call fit first.")
@@ -186,6 +201,7 @@ class Calibrator(FullPrecision):
         self._store(bias=self.bias + shift, prior=new)
         return self
 
+    @fill_args(fit)
     def forward(self, logits: TensorLike) -> Tensor:
         """Probabilities ``(N, C)``, in float32 or wider."""
         scores = self._as_logits(logits)

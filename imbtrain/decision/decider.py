@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from imbtrain.costs import CostMatrix
 from imbtrain.decision.calibrator import Calibrator
+from imbtrain.docstrings import fill_args
 
 
 class Decider(nn.Module):
@@ -18,6 +19,12 @@ class Decider(nn.Module):
         network: Gives the logits, or an output that has them as ``.logits``.
         calibrator: Fitted for this network.
         rule: ``MinExpectedCost``, ``Budget``, or a fitted threshold rule.
+
+    Example:
+        >>> from imbtrain import MinExpectedCost
+        >>> rule = MinExpectedCost(CostMatrix.binary(fp=1, fn=9))
+        >>> Decider(nn.Identity(), Calibrator(2), rule)(torch.tensor([-3.0, -1.0]))["actions"]
+        tensor([0, 1])
     """
 
     def __init__(self, network: nn.Module, calibrator: Calibrator, rule: nn.Module) -> None:
@@ -31,16 +38,18 @@ class Decider(nn.Module):
         """The ``probabilities`` and ``actions`` for the network's ``inputs``.
 
         Args:
-            inputs: What the network takes.
+            inputs: What the network takes, each ``(N, ...)``.
             cost_by_action: These rows' own costs, as ``CostMatrix.by_action`` holds them:
                 ``(N, A, C)``. It is a tensor because an exported program takes nothing else.
-            named: What the network takes by keyword, such as a tokenizer's output.
+            named: What the network takes by keyword, such as a tokenizer's output, each
+                ``(N, ...)``.
         """
         output = self.network(*inputs, **named)
         probs = self.calibrator(getattr(output, "logits", output))
         costs = [] if cost_by_action is None else [CostMatrix(cost_by_action, rows="predicted")]
         return {"probabilities": probs, "actions": self.rule(probs, *costs)}
 
+    @fill_args(forward)
     def export(
         self, *inputs: Tensor, cost_by_action: Tensor | None = None, **named: Tensor
     ) -> torch.export.ExportedProgram:
@@ -48,6 +57,13 @@ class Decider(nn.Module):
 
         The arguments are one row or more of what the program will be called with. They are not
         saved with it. Sequences may have any length that the network allows.
+
+        Example:
+            >>> from imbtrain import MinExpectedCost
+            >>> rule = MinExpectedCost(CostMatrix.binary(fp=1, fn=9))
+            >>> program = Decider(nn.Linear(4, 2), Calibrator(2), rule).export(torch.ones(1, 4))
+            >>> program.module()(torch.ones(7, 4))["actions"].shape
+            torch.Size([7])
         """
         self.eval()
         options = named | ({} if cost_by_action is None else {"cost_by_action": cost_by_action})

@@ -6,6 +6,7 @@ from imbtrain.checks import TensorLike, check_count
 from imbtrain.costs import CostMatrix
 from imbtrain.decision.base import FullPrecision
 from imbtrain.devices import cpu_fallback
+from imbtrain.docstrings import fill_args
 from imbtrain.functional.decisions.cost_tables import Costs, cost_table, missing_costs
 from imbtrain.functional.decisions.expected_cost import (
     cheapest_within_budget,
@@ -26,7 +27,16 @@ class _CostRule(FullPrecision):
 
     @cpu_fallback()
     def expected_costs(self, probs: TensorLike, costs: Costs | None = None) -> Tensor:
-        """What each action is expected to cost each row, ``(N, A)``."""
+        """What each action is expected to cost each row, ``(N, A)``.
+
+        Args:
+            probs: Calibrated probabilities, ``(N, C)`` or ``(N,)``; if multilabel, ``(N, L)``.
+            costs: These rows' own costs, shared or per example, in place of the rule's.
+
+        Example:
+            >>> MinExpectedCost(CostMatrix.binary(fp=1, fn=9)).expected_costs([0.25]).tolist()
+            [[2.25, 0.75]]
+        """
         return expected_costs(probs, self._table(costs), self.multilabel)
 
     def _table(self, costs: Costs | None) -> Tensor:
@@ -54,11 +64,13 @@ class MinExpectedCost(_CostRule):
     def __init__(self, costs: Costs | None = None, *, multilabel: bool = False) -> None:
         super().__init__(costs, multilabel)
 
+    @fill_args(_CostRule.expected_costs)
     @cpu_fallback()
     def forward(self, probs: TensorLike, costs: Costs | None = None) -> Tensor:
-        """Action indices, ``(N,)``, for calibrated probabilities ``(N, C)`` or ``(N,)``."""
+        """Action indices, ``(N,)``; if multilabel, ``(N, L)``."""
         return self.expected_costs(probs, costs).argmin(-1)
 
+    @fill_args(_CostRule.expected_costs)
     def threshold(self, costs: Costs | None = None) -> Tensor:
         """For two classes and actions, the probability above which the rule picks action 1.
 
@@ -67,6 +79,7 @@ class MinExpectedCost(_CostRule):
         return cost_threshold(self._table(costs)).squeeze(-1)
 
 
+@fill_args(MinExpectedCost)
 class Budget(_CostRule):
     """Least expected cost, when one action can go to at most ``limit`` rows.
 
@@ -74,10 +87,8 @@ class Budget(_CostRule):
     The limit holds within one call, so pass all the rows that share a budget together.
 
     Args:
-        costs: The costs to use where a call brings none.
         action: The scarce action's index or name.
-        limit: How many rows may get it, overall or in each group.
-        multilabel: As for :class:`MinExpectedCost`; each label has its own budget.
+        limit: How many rows may get it, overall or in each group. Each label has its own budget.
 
     Example:
         >>> rule = Budget(CostMatrix.binary(fp=1, fn=9), limit=1)
@@ -103,11 +114,16 @@ class Budget(_CostRule):
         self.limit = check_count(limit, "limit", 0)
         self._stored_index = 0 if costs is None else self._index(costs)
 
+    @fill_args(_CostRule.expected_costs)
     @cpu_fallback()
     def forward(
         self, probs: TensorLike, costs: Costs | None = None, groups: TensorLike | None = None
     ) -> Tensor:
-        """Action indices. ``groups`` gives each row's group: a number, a name or a date."""
+        """Action indices, ``(N,)``; if multilabel, ``(N, L)``.
+
+        Args:
+            groups: Each row's group, ``(N,)``: a number, a name or a date. Each has its own budget.
+        """
         expected = self.expected_costs(probs, costs)
         action = self._stored_index if costs is None else self._index(costs)
         ids = None if groups is None else as_groups(groups, expected.shape[0]).to(expected.device)

@@ -12,6 +12,7 @@ from imbtrain.checks import TensorLike, as_tensor, check_count
 from imbtrain.costs import CostMatrix, check_shared_costs
 from imbtrain.decision.base import FullPrecision
 from imbtrain.devices import cpu_fallback, moved_like
+from imbtrain.docstrings import fill_args
 from imbtrain.functional.decisions.thresholds import (
     Objective,
     best_threshold,
@@ -32,7 +33,12 @@ class _ThresholdRule(FullPrecision):
 
     @cpu_fallback()
     def forward(self, probs: TensorLike) -> Tensor:
-        """1 for each score that reaches the threshold, else 0."""
+        """1 for each score that reaches the threshold, else 0.
+
+        Args:
+            probs: Probabilities, ``(N, 2)``, or any score that rises with class 1, ``(N,)``; with
+                ``num_labels``, a score for each label, ``(N, L)``.
+        """
         if not torch.compiler.is_compiling() and self.threshold.isnan().any():
             raise ValueError(f"This {type(self).__name__} has no threshold yet. Call fit first.")
         scores = self._scores(probs).double()
@@ -92,6 +98,7 @@ class BestThreshold(_ThresholdRule):
         self.objective, self.beta = objective, beta
         self.costs = None if costs is None else check_shared_costs(costs, type(self).__name__)
 
+    @fill_args(_ThresholdRule.forward)
     def fit(
         self,
         probs: TensorLike,
@@ -99,7 +106,13 @@ class BestThreshold(_ThresholdRule):
         weights: TensorLike | None = None,
         costs: CostMatrix | None = None,
     ) -> BestThreshold:
-        """Fit on rows that the network was not trained on, and return this rule."""
+        """Fit on rows that the network was not trained on, and return this rule.
+
+        Args:
+            labels: 0 or 1, ``(N,)``; with ``num_labels``, ``(N, L)``.
+            weights: How many real-life rows each row stands for, ``(N,)``.
+            costs: These rows' own costs, shared or per example, in place of the rule's.
+        """
         costs = self.costs if costs is None else costs
         choose = partial(
             best_threshold, objective=self.objective, beta=self.beta, costs=costs, weights=weights
@@ -116,6 +129,11 @@ class RecallFloor(_ThresholdRule):
         confidence: The chance that a fit gives a threshold that does.
         num_labels: For a multilabel problem, the number of labels; each gets its own threshold
             and its own guarantee.
+
+    Example:
+        >>> scores = torch.arange(100.0)  # of positives: the plain 10% quantile would be 10
+        >>> RecallFloor(0.9).fit(scores, [1] * 100).threshold.item()
+        4.0
     """
 
     def __init__(
@@ -125,6 +143,7 @@ class RecallFloor(_ThresholdRule):
         self.recall = check_open_unit(recall, "recall")
         self.confidence = check_open_unit(confidence, "confidence")
 
+    @fill_args(BestThreshold.fit)
     def fit(self, probs: TensorLike, labels: TensorLike) -> RecallFloor:
         """Fit on rows that shaped the network in no way, and return this rule.
 

@@ -115,8 +115,9 @@ class EmbeddingLoss(nn.Module):
 
         Args:
             embeddings: The head's input, ``(N, ...)``, or ``(N, T, D)`` for a label a token.
-            target: Class indices, or class probabilities in the logits' shape.
-            weights: An importance weight for each row.
+            target: Class indices, ``(N,)`` or ``(N, T)``, or class probabilities in the logits'
+                shape.
+            weights: An importance weight for each row, ``(N,)``.
         """
         is_step = self.training and torch.is_grad_enabled()
         if self.oversampler is None and self._saved:
@@ -165,6 +166,15 @@ class EmbeddingLoss(nn.Module):
         Args:
             classes: Those to draw. By default, up to ten, spread from most common to rarest.
             ax: Where to draw. By default, on a new figure.
+
+        Returns:
+            The figure and its axes.
+
+        Example:
+            >>> criterion = EmbeddingLoss(nn.Linear(8, 2))
+            >>> loss = criterion(torch.randn(200, 8), (torch.arange(200) < 20).long())
+            >>> criterion.finish()
+            >>> figure, ax = criterion.plot()
         """
         return plot_embeddings(self._started(), classes, ax)
 
@@ -180,7 +190,18 @@ class EmbeddingLoss(nn.Module):
                 )
 
     def prepare(self, like: Tensor, batch: HeadBatch | None = None) -> Oversampler:
-        """The state, on the device of ``like``. A checkpoint or the first batch gives its sizes."""
+        """The state, on the device of ``like``. A checkpoint or the first batch gives its sizes.
+
+        Args:
+            like: Any tensor, ``(...)``, on the device that training uses.
+            batch: The head's input and labels, whose sizes are checked against the state's.
+
+        Example:
+            >>> criterion = EmbeddingLoss(nn.Linear(8, 2))
+            >>> loss = criterion(torch.randn(4, 8), torch.tensor([0, 0, 0, 1]))
+            >>> criterion.prepare(torch.empty(0)).step
+            1
+        """
         state = self.oversampler
         if state is not None and state.device != like.device:
             self._saved, state = state.saved(), None

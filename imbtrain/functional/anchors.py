@@ -128,7 +128,7 @@ def nearest_of_other_classes(
 
 
 def _guard(points: Tensor, y: Tensor, rows: Tensor, partners: Tensor) -> tuple[Tensor, Tensor]:
-    """Which ``rows`` of one class may be anchors, and their ``partners`` with no outlier among them."""
+    """Which ``rows`` of one class may be anchors, and their ``partners`` without outliers."""
     others = rows_where(y != y[rows[0]])
     # A fixed sample makes the anchors depend on the data alone.
     sample = np.random.default_rng(0).choice(len(others), min(len(rows), len(others)), False)

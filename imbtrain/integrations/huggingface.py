@@ -30,11 +30,20 @@ class Trainer(transformers.Trainer):
     """A ``transformers.Trainer`` with three more arguments. A loss goes in ``compute_loss_func``.
 
     Args:
+        args: What ``transformers.Trainer`` takes by position: the model first.
         sampler: Draws the training rows, such as ``BalancedSampler(labels)``.
         oversampling: ``EmbeddingSMOTE()`` or one of its kin. Checkpoints hold its bank.
         calibrate: A ``Calibrate``, to fit on ``eval_dataset``. Evaluation then gives ``eval_ap``,
             ``eval_cost`` and ``eval_log_loss``. Checkpoints and ``save_model`` write
             ``calibrate.ckpt`` beside the weights, for ``Calibrate.from_checkpoint``.
+        kwargs: What it takes by keyword, such as ``train_dataset``.
+
+    Example:
+        >>> from imbtrain import BalancedSampler
+        >>> trainer = Trainer(  # doctest: +SKIP
+        ...     model, train_dataset=train, eval_dataset=valid,
+        ...     sampler=BalancedSampler(train["label"]), calibrate=Calibrate(),
+        ... )
     """
 
     model: nn.Module

@@ -43,9 +43,9 @@ class Loss(nn.Module):
     what ``nn.BCEWithLogitsLoss`` takes. The result is float32 or wider.
 
     Args:
-        weight: A weight for each class. Where it cannot be that (multilabel, or a single logit
-            with other than two weights), it is broadcast against the logits.
-        pos_weight: The weight of class 1 of two; if multilabel, one for each label.
+        weight: A weight for each class, ``(C,)``. Where it cannot be that (multilabel, or a single
+            logit with other than two weights), it is broadcast against the logits.
+        pos_weight: The weight of class 1 of two; if multilabel, one for each label, ``(L,)``.
         multilabel: Treat each logit as a binary problem of its own; labels are the last axis.
         ignore_index: Targets of this value add nothing and are not counted.
         reduction: ``"mean"`` divides the sum by the number of targets, never by their weights.
@@ -54,6 +54,10 @@ class Loss(nn.Module):
     Attributes:
         calibratable: Whether a ``Calibrator`` can turn the trained scores into probabilities.
         reweighted: Whether class weights apply. ``DeferredReweighting`` switches it.
+
+    Example:
+        >>> Loss(pos_weight=10, reduction="none")(torch.zeros(2), torch.tensor([0, 1]))
+        tensor([0.6931, 6.9315])
     """
 
     calibratable = True
@@ -123,7 +127,14 @@ class Loss(nn.Module):
         return loss * ((target != self.ignore_index).sum() / num_items_in_batch)
 
     def forward(self, logits: Tensor, target: Tensor, weights: TensorLike | None = None) -> Tensor:
-        """The loss, where ``weights`` has a weight for each row, or for each target."""
+        """The loss of one batch.
+
+        Args:
+            logits: ``(N, C, ...)``; a single logit, ``(N,)`` or ``(N, 1)``; or if multilabel
+                ``(N, ..., L)``.
+            target: Class indices, ``(N, ...)``, or probabilities in the logits' shape.
+            weights: A weight for each row, ``(N,)``, or for each target.
+        """
         batch = read_batch(logits, target, self.multilabel, self.ignore_index)
         own = None if self._own_weights is None else self._fitted(self._own_weights, batch)
         return self._cross_entropy(self._adjust(batch), own, weights)

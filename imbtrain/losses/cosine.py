@@ -12,6 +12,11 @@ class CosineHead(nn.Linear):
     A common class cannot win by growing a longer vector, and a margin cannot be met by growing
     the embeddings.
 
+    Args:
+        in_features: The width of an embedding.
+        out_features: The number of classes.
+        scale: The largest size that a logit can have.
+
     Example:
         >>> import torch
         >>> bool(CosineHead(8, 3)(1e6 * torch.ones(4, 8)).abs().max() <= 30)
@@ -23,6 +28,11 @@ class CosineHead(nn.Linear):
         self.scale = check_range(scale, "scale")
 
     def forward(self, input: Tensor) -> Tensor:
+        """The logits, ``(..., out_features)``.
+
+        Args:
+            input: Embeddings, ``(..., in_features)``.
+        """
         return F.linear(_unit(input), self.scale * _unit(self.weight))
 
     def extra_repr(self) -> str:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from imbtrain.checks import IGNORE_INDEX, TensorLike
 from imbtrain.costs import check_finite_costs
+from imbtrain.docstrings import fill_args
 from imbtrain.functional.decisions.cost_tables import (
     Costs,
     check_table,
@@ -23,6 +24,7 @@ from imbtrain.losses.base import Constant, Loss, Reduction
 from imbtrain.losses.targets import Batch, read_batch
 
 
+@fill_args(Loss)
 class CostLoss(Loss):
     """A loss that takes ``costs``, when it is built or with each batch.
 
@@ -32,7 +34,12 @@ class CostLoss(Loss):
         unit: The cost that counts as 1. By default it is the mean regret of the class with the
             least, so that the currency does not matter. Per-example costs are measured in the
             unit of ``costs``, or else in their own.
-        options: Those of :class:`Loss`.
+
+    Example:
+        >>> from imbtrain import CostMatrix
+        >>> loss: CostLoss = CostWeightedCrossEntropy(reduction="none")
+        >>> loss(torch.zeros(2), torch.tensor([1, 1]), costs=CostMatrix.binary(fp=1, fn=[1, 10]))
+        tensor([0.6931, 6.9315])
     """
 
     def __init__(
@@ -63,6 +70,7 @@ class CostLoss(Loss):
             self.unit = unit or _least_regret(table.cpu()).item()
             self._stored = table, Constant(self._prepare(table.squeeze(-3)) / self.unit)
 
+    @fill_args(Loss.forward)
     def forward(
         self,
         logits: Tensor,
@@ -70,7 +78,11 @@ class CostLoss(Loss):
         weights: TensorLike | None = None,
         costs: Costs | None = None,
     ) -> Tensor:
-        """The loss, where ``weights`` and ``costs`` belong to this batch's rows."""
+        """The loss of one batch.
+
+        Args:
+            costs: This batch's own costs, shared or per example, in place of the loss's.
+        """
         if costs is not None:
             table = cost_table(costs, self.multilabel)
             unit = self.unit or (1 if table.ndim == 4 else _least_regret(table))
@@ -115,13 +127,14 @@ class CostLoss(Loss):
         return [*super()._declared_weights(), self._declared]
 
 
+@fill_args(CostLoss)
 class CostWeightedCrossEntropy(CostLoss):
     """Cross-entropy, with each row weighted by the mean regret of its class.
 
     A regret is ``max(0, cost of a wrong action - cost of the right one)``. The minimiser is the
     log probability plus the log weight, so for two classes argmax is the cheapest action; for
     more it is a heuristic. A ``Calibrator`` removes the weights again, unless they differ row by
-    row. Arguments are those of :class:`CostLoss`.
+    row.
 
     Example:
         >>> from imbtrain import CostMatrix
@@ -141,6 +154,7 @@ class CostWeightedCrossEntropy(CostLoss):
         return self._cross_entropy(batch, prepared, weights)
 
 
+@fill_args(CostLoss)
 class ExpectedCostLoss(CostLoss):
     """The regret of an action drawn from the softmax, blended with a cross-entropy over actions.
 
@@ -149,13 +163,17 @@ class ExpectedCostLoss(CostLoss):
     cannot be calibrated: decide by argmax.
 
     Args:
-        costs: As for :class:`CostLoss`.
         blend: The share of cross-entropy, whose target weighs each action by what it saves over
             the worst. At 0, the pure expected cost, rare events often collapse to one action.
-        options: Those of :class:`CostLoss`.
 
     Reference:
         Mozannar and Sontag (2020), Consistent Estimators for Learning to Defer to an Expert, ICML.
+
+    Example:
+        >>> from imbtrain import CostMatrix
+        >>> loss = ExpectedCostLoss(CostMatrix.binary(fp=1, fn=9), blend=0, reduction="none")
+        >>> loss(torch.zeros(2), torch.tensor([0, 1]))  # either action is drawn half of the time
+        tensor([0.5000, 4.5000])
     """
 
     calibratable = False

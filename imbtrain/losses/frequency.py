@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from imbtrain.checks import IGNORE_INDEX
+from imbtrain.docstrings import fill_args
 from imbtrain.functional.losses import class_balanced_weights, ldam_margins
 from imbtrain.functional.tensors.weights import as_class_amounts, check_range
 from imbtrain.losses.base import Constant, Loss, Reduction
@@ -12,18 +13,23 @@ from imbtrain.losses.targets import Batch
 Counts = list[float] | list[list[float]] | Tensor
 
 
+@fill_args(Loss)
 class FocalLoss(Loss):
     """Cross-entropy times ``(1 - p) ** gamma``, which turns down the rows that are already right.
 
     The minimiser keeps the classes' order but is under-confident. For two classes it rises with
-    the true probability, nearly linearly in the logits, so it can be calibrated.
+    the true probability, nearly linearly in the logits, so it can be calibrated. ``weight`` and
+    ``pos_weight`` play the paper's alpha.
 
     Args:
         gamma: How strongly easy rows are turned down; 0 gives cross-entropy.
-        options: Those of :class:`Loss`. ``weight`` and ``pos_weight`` play the paper's alpha.
 
     Reference:
         Lin et al. (2017), Focal Loss for Dense Object Detection, ICCV.
+
+    Example:
+        >>> FocalLoss(reduction="none")(torch.tensor([2.0, -2.0]), torch.tensor([1, 1]))
+        tensor([0.0018, 1.6501])
     """
 
     def __init__(
@@ -44,6 +50,7 @@ class FocalLoss(Loss):
         self.gamma = check_range(gamma, "gamma")
 
 
+@fill_args(Loss)
 class ClassBalancedLoss(Loss):
     """Cross-entropy, with each class weighted by the inverse of its effective number of rows.
 
@@ -51,11 +58,14 @@ class ClassBalancedLoss(Loss):
     plus the log weight, which a ``Calibrator`` removes.
 
     Args:
-        counts: The rows of each class in an epoch's batches; if multilabel, ``(L, 2)`` negatives
-            and positives. An empty class counts as the rarest other one.
+        counts: The rows of each class in an epoch's batches, ``(C,)``; if multilabel, ``(L, 2)``
+            negatives and positives. An empty class counts as the rarest other one.
         beta: 0 weighs all classes alike, and 1 by the inverse of their counts.
         gamma: Above 0, the weights apply to :class:`FocalLoss`.
-        options: Those of :class:`Loss`.
+
+    Example:
+        >>> ClassBalancedLoss([90, 10], 1, reduction="none")(torch.zeros(2), torch.tensor([0, 1]))
+        tensor([0.3851, 3.4657])
     """
 
     def __init__(
@@ -80,6 +90,7 @@ class ClassBalancedLoss(Loss):
         self._own_weights = Constant(class_balanced_weights(sizes, check_range(beta, "beta", 1)))
 
 
+@fill_args(ClassBalancedLoss)
 class LogitAdjustedLoss(Loss):
     """Cross-entropy of the logits plus ``tau`` times each class's log share.
 
@@ -87,12 +98,14 @@ class LogitAdjustedLoss(Loss):
     classes were of one size, and argmax maximises balanced accuracy. A ``Calibrator`` undoes it.
 
     Args:
-        counts: As for :class:`ClassBalancedLoss`.
         tau: The strength of the offset; 0 gives cross-entropy.
-        options: Those of :class:`Loss`.
 
     Reference:
         Menon et al. (2021), Long-Tail Learning via Logit Adjustment, ICLR.
+
+    Example:
+        >>> LogitAdjustedLoss([90, 10], reduction="none")(torch.zeros(2), torch.tensor([0, 1]))
+        tensor([0.1054, 2.3026])
     """
 
     def __init__(
@@ -127,6 +140,7 @@ class LogitAdjustedLoss(Loss):
         return batch.with_logits(batch.logits + offsets)
 
 
+@fill_args(ClassBalancedLoss)
 class LDAMLoss(Loss):
     """Cross-entropy that asks the right class to win by a margin, wider for rarer classes.
 
@@ -134,12 +148,14 @@ class LDAMLoss(Loss):
     rises with the true probability but jumps near one half, so a ``Calibrator`` only comes close.
 
     Args:
-        counts: As for :class:`ClassBalancedLoss`.
         max_margin: The rarest class's margin, as a cosine.
         scale: The head's scale, which turns margins into logits. The logits are used as given.
-        beta: That of the :class:`ClassBalancedLoss` weights that ``DeferredReweighting`` turns
-            on, if ``weight`` and ``pos_weight`` give none.
-        options: Those of :class:`Loss`.
+        beta: From 0 (none) to 1 (inverse counts), the strength of the class weights that
+            ``DeferredReweighting`` turns on, if ``weight`` and ``pos_weight`` give none.
+
+    Example:
+        >>> LDAMLoss([1600, 100], reduction="none")(torch.zeros(2), torch.tensor([0, 1]))
+        tensor([ 7.5006, 15.0000])
     """
 
     def __init__(

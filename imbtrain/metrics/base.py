@@ -14,7 +14,9 @@ from torchmetrics.utilities import dim_zero_cat
 from imbtrain.checks import TensorLike
 from imbtrain.costs import CostMatrix, check_costs, check_shared_costs
 from imbtrain.devices import moved_like
+from imbtrain.docstrings import fill_args
 from imbtrain.functional.decisions.cost_tables import missing_costs
+from imbtrain.functional.metrics import average_precision
 from imbtrain.functional.metrics.scores import read_scored_rows
 from imbtrain.functional.tensors.weights import as_weights
 
@@ -24,7 +26,7 @@ _OPTIONS = (
 )  # fmt: skip
 
 
-def gather(state: Tensor, group: Any = None) -> list[Tensor]:
+def _gather(state: Tensor, group: Any = None) -> list[Tensor]:
     # torchmetrics' own gather needs one type and rank of tensor, which an idle process lacks.
     parts: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(parts, state.cpu(), group)
@@ -41,6 +43,7 @@ class Metric(torchmetrics.Metric):
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         """Takes torchmetrics' options from the ``arguments`` of a subclass's constructor."""
         super().__init__(**{name: arguments[name] for name in _OPTIONS})
+        self.dist_sync_fn = self.dist_sync_fn or _gather
         for name in self._states:
             self.add_state(name, [], dist_reduce_fx="cat")
 
@@ -50,7 +53,18 @@ class Metric(torchmetrics.Metric):
 
 
 class HasCosts(Metric):
-    """A metric with costs to use where a batch brings none."""
+    """A metric with costs to use where a batch brings none.
+
+    Args:
+        costs: The costs to use where a batch brings none.
+        compute_on_cpu: Keep what has been added on the CPU, to spare a GPU's memory.
+        compute_with_cache: Remember the result of ``compute`` until the next ``update``.
+        sync_on_compute: Gather all ranks' rows in ``compute``.
+        dist_sync_on_step: Also gather them for the value that each call returns.
+        process_group: The ranks to gather from. By default all.
+        dist_sync_fn: Gathers a state from the ranks. The default allows for ranks with no rows.
+        distributed_available_fn: Tells whether there are ranks to gather from.
+    """
 
     def __init__(
         self,
@@ -61,7 +75,7 @@ class HasCosts(Metric):
         sync_on_compute: bool = True,
         dist_sync_on_step: bool = False,
         process_group: Any = None,
-        dist_sync_fn: Callable[..., Any] | None = gather,
+        dist_sync_fn: Callable[..., Any] | None = None,
         distributed_available_fn: Callable[[], bool] | None = None,
     ) -> None:
         super().__init__(locals())
@@ -93,7 +107,19 @@ class TotalsMetric(Metric):
         return self._from_totals(dim_zero_cat(self.totals).sum(0))
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:
-        """Draw the value, or ``val``: one value or several over time."""
+        """Draw the value, or several over time.
+
+        Args:
+            val: A result of ``compute``, or a list of them. By default the present one.
+            ax: Where to draw. By default, on a new figure.
+
+        Returns:
+            The figure and its axes.
+
+        Example:
+            >>> from imbtrain import GMean
+            >>> figure, ax = GMean().plot([torch.tensor(0.5), torch.tensor(0.7)])
+        """
         return self._plot(val, ax)
 
     def _add(self, totals: Tensor) -> None:
@@ -110,17 +136,32 @@ class RowsMetric(Metric):
     probs: list[Tensor]
     _states: tuple[str, ...] = ("probs", "labels", "weights")
 
+    @fill_args(average_precision)
     def update(
         self, probs: TensorLike, target: TensorLike, weights: TensorLike | None = None
     ) -> None:
-        """Add a batch: probabilities ``(N, C)`` or ``(N,)``, classes, and row weights if any."""
+        """Add a batch.
+
+        Args:
+            target: Class indices, ``(N,)``, or 0 and 1 for each label, ``(N, L)``.
+        """
         self._keep(probs, target, weights)
 
+    @fill_args(TotalsMetric.plot)
     def plot(self, val: Any = None, ax: Any = None) -> Any:
         """Draw this metric's curve or, given ``val``, one value or several over time.
 
+        Args:
+            val: A result of ``compute``, or a list of them. By default the curve is drawn.
+
         Returns:
             The figure and its axes.
+
+        Example:
+            >>> from imbtrain import RecallAtFPR
+            >>> metric = RecallAtFPR(0.1)
+            >>> metric.update([0.9, 0.8, 0.3, 0.1], [1, 0, 1, 0])
+            >>> figure, ax = metric.plot()
         """
         if val is not None:
             return self._plot(val, ax)

@@ -7,16 +7,21 @@ from torch import Tensor
 
 from imbtrain.checks import TensorLike, as_labels, as_probabilities, check_count
 from imbtrain.costs import CostMatrix
+from imbtrain.docstrings import fill_args
 from imbtrain.functional import metrics
 from imbtrain.functional.decisions.cost_tables import cost_table
 from imbtrain.functional.decisions.expected_cost import expected_costs
 from imbtrain.functional.tensors.weights import check_range
 from imbtrain.metrics import plots
-from imbtrain.metrics.base import HasCosts, RowsMetric, TotalsMetric, gather
+from imbtrain.metrics.base import HasCosts, RowsMetric, TotalsMetric
 
 
+@fill_args(HasCosts)
 class GMean(TotalsMetric):
     """The geometric mean of the recalls of the classes present.
+
+    Args:
+        num_classes: The number of classes.
 
     Example:
         >>> GMean(2)([0, 1, 1, 1, 1], [0, 0, 0, 0, 1]).item()
@@ -34,24 +39,35 @@ class GMean(TotalsMetric):
         sync_on_compute: bool = True,
         dist_sync_on_step: bool = False,
         process_group: Any = None,
-        dist_sync_fn: Callable[..., Any] | None = gather,
+        dist_sync_fn: Callable[..., Any] | None = None,
         distributed_available_fn: Callable[[], bool] | None = None,
     ) -> None:
         super().__init__(locals())
         self.num_classes = check_count(num_classes, "num_classes", 2)
 
+    @fill_args(metrics.gmean)
     def update(
         self, actions: TensorLike, target: TensorLike, weights: TensorLike | None = None
     ) -> None:
-        """Add a batch: predicted classes, actual ones, and row weights if any."""
+        """Add a batch.
+
+        Args:
+            target: The actual classes, ``(N,)``.
+        """
         self._add(metrics.class_totals(actions, target, weights, self.num_classes))
 
     def _from_totals(self, totals: Tensor) -> Tensor:
         return metrics.gmean_of(totals)
 
 
+@fill_args(metrics.recall_at_precision, HasCosts)
 class RecallAtPrecision(RowsMetric):
-    """The highest recall of any threshold with at least this ``precision``."""
+    """The highest recall of any threshold with at least this ``precision``.
+
+    Example:
+        >>> RecallAtPrecision(0.9)([0.9, 0.8, 0.3, 0.1], [1, 0, 1, 0]).item()
+        0.5
+    """
 
     higher_is_better = True
 
@@ -64,7 +80,7 @@ class RecallAtPrecision(RowsMetric):
         sync_on_compute: bool = True,
         dist_sync_on_step: bool = False,
         process_group: Any = None,
-        dist_sync_fn: Callable[..., Any] | None = gather,
+        dist_sync_fn: Callable[..., Any] | None = None,
         distributed_available_fn: Callable[[], bool] | None = None,
     ) -> None:
         super().__init__(locals())
@@ -77,8 +93,14 @@ class RecallAtPrecision(RowsMetric):
         return plots.plot_precision_recall(**self._rows(), precision=self.precision, ax=ax)
 
 
+@fill_args(metrics.recall_at_fpr, HasCosts)
 class RecallAtFPR(RowsMetric):
-    """The highest recall of any threshold that flags at most the share ``fpr`` of the negatives."""
+    """The highest recall of any threshold that flags at most the share ``fpr`` of the negatives.
+
+    Example:
+        >>> RecallAtFPR(0.1)([0.9, 0.8, 0.3, 0.1], [1, 0, 1, 0]).item()
+        0.5
+    """
 
     higher_is_better = True
 
@@ -91,7 +113,7 @@ class RecallAtFPR(RowsMetric):
         sync_on_compute: bool = True,
         dist_sync_on_step: bool = False,
         process_group: Any = None,
-        dist_sync_fn: Callable[..., Any] | None = gather,
+        dist_sync_fn: Callable[..., Any] | None = None,
         distributed_available_fn: Callable[[], bool] | None = None,
     ) -> None:
         super().__init__(locals())
@@ -104,6 +126,7 @@ class RecallAtFPR(RowsMetric):
         return plots.plot_roc(**self._rows(), fpr=self.fpr, ax=ax)
 
 
+@fill_args(HasCosts)
 class RareEventMetrics(HasCosts, RowsMetric):
     """The figures of :func:`imbtrain.functional.metrics.summary`, from one copy of the rows.
 
@@ -129,6 +152,7 @@ class RareEventMetrics(HasCosts, RowsMetric):
             )
         return costs
 
+    @fill_args(metrics.summary, GMean.update)
     def update(  # type: ignore[override]
         self,
         probs: TensorLike,
@@ -136,7 +160,12 @@ class RareEventMetrics(HasCosts, RowsMetric):
         actions: TensorLike | None = None,
         weights: TensorLike | None = None,
     ) -> None:
-        """Add a batch: probabilities, actual classes, and the classes assigned and row weights."""
+        """Add a batch.
+
+        Args:
+            actions: The class that each row was assigned, ``(N,)``. By default the likeliest or,
+                with ``costs``, the cheapest.
+        """
         values = as_probabilities(probs).detach()
         if actions is None and self.costs is not None:
             actions = expected_costs(values, cost_table(self.costs)).argmin(1)

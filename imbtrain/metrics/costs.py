@@ -6,6 +6,7 @@ from torch import Tensor
 
 from imbtrain.checks import TensorLike
 from imbtrain.costs import CostMatrix
+from imbtrain.docstrings import fill_args
 from imbtrain.functional.metrics import cost_totals, mean_cost_of, savings_of
 from imbtrain.functional.metrics.curves import cost_curve
 from imbtrain.functional.metrics.scores import positive_scores
@@ -14,6 +15,7 @@ from imbtrain.metrics.plots import plot_cost_curve
 
 
 class _CostMetric(HasCosts, TotalsMetric):
+    @fill_args(cost_totals)
     def update(
         self,
         actions: TensorLike,
@@ -21,15 +23,18 @@ class _CostMetric(HasCosts, TotalsMetric):
         costs: CostMatrix | None = None,
         weights: TensorLike | None = None,
     ) -> None:
-        """Add a batch: action indices, actual classes, and its own costs and row weights if any."""
+        """Add a batch.
+
+        Args:
+            target: The actual classes, ``(N,)``.
+            costs: This batch's own costs, shared or per example, in place of the metric's.
+        """
         self._add(cost_totals(actions, target, self._costs(costs), weights))
 
 
+@fill_args(HasCosts)
 class MeanCost(_CostMetric):
     """What the actions cost a row, on average.
-
-    Args:
-        costs: The costs to use where a batch brings none.
 
     Example:
         >>> MeanCost(CostMatrix.binary(fp=1, fn=9))([0, 1, 1, 0], [1, 0, 1, 0]).item()
@@ -42,13 +47,11 @@ class MeanCost(_CostMetric):
         return mean_cost_of(totals)
 
 
+@fill_args(HasCosts)
 class Savings(_CostMetric):
     """One minus the actions' cost over that of the best constant action.
 
     It is NaN where rewards make the best constant action cost nothing or less.
-
-    Args:
-        costs: The costs to use where a batch brings none.
 
     Example:
         >>> Savings(CostMatrix.binary(fp=1, fn=9))([1, 1, 1, 0], [1, 0, 1, 0]).item()
@@ -61,15 +64,19 @@ class Savings(_CostMetric):
         return savings_of(totals)
 
 
+@fill_args(HasCosts)
 class CostCurve(HasCosts, RowsMetric):
     """The mean cost at every threshold, for two classes: ``(thresholds, costs)``.
 
-    Args:
-        costs: The costs to use where a batch brings none.
+    Example:
+        >>> curve = CostCurve(CostMatrix.binary(fp=1, fn=9))
+        >>> [part.tolist() for part in curve([0.75, 0.5], [1, 0])]
+        [[inf, 0.75, 0.5], [4.5, 0.0, 0.5]]
     """
 
     _states = (*RowsMetric._states, "by_action")
 
+    @fill_args(_CostMetric.update)
     def update(  # type: ignore[override]
         self,
         probs: TensorLike,
@@ -77,7 +84,11 @@ class CostCurve(HasCosts, RowsMetric):
         costs: CostMatrix | None = None,
         weights: TensorLike | None = None,
     ) -> None:
-        """Add a batch: probabilities, actual classes, and its own costs and row weights if any."""
+        """Add a batch.
+
+        Args:
+            probs: Probabilities, ``(N, 2)``, or any score that rises with class 1, ``(N,)``.
+        """
         scores = positive_scores(probs)
         table = self._costs(costs).to(scores.device).expand(len(scores)).by_action
         self._keep(scores, target, weights, by_action=table)

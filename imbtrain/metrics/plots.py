@@ -16,6 +16,7 @@ from torch import Tensor
 from imbtrain.checks import TensorLike, as_probabilities, as_tensor
 from imbtrain.costs import CostMatrix
 from imbtrain.devices import moved
+from imbtrain.docstrings import fill_args
 from imbtrain.functional.decisions.cost_tables import cost_table
 from imbtrain.functional.decisions.expected_cost import expected_costs
 from imbtrain.functional.metrics import area_under_precision, area_under_roc, mean_cost
@@ -43,12 +44,20 @@ def plot_precision_recall(
 
     Args:
         probs: Probabilities, ``(N, C)`` or ``(N,)``.
-        labels: Class indices.
-        actions: Mark where these assigned classes operate.
+        labels: Class indices, ``(N,)``.
+        actions: Mark where these assigned classes, ``(N,)``, operate.
         precision: Mark the best threshold with at least this precision.
-        weights: How many real-life rows each row stands for.
+        weights: How many real-life rows each row stands for, ``(N,)``.
         names: A name for each class.
-        ax: Where to draw.
+        ax: Where to draw. By default, on a new figure.
+
+    Returns:
+        The figure and its axes.
+
+    Example:
+        >>> figure, ax = plot_precision_recall([0.9, 0.8, 0.3, 0.1], [1, 0, 1, 0])
+        >>> ax.get_legend_handles_labels()[1]
+        ['Class 1: AP 0.833']
     """
     ax = _axes(ax, "Recall", "Precision", xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
     for index, name, scores, positive, w in _lines(probs, labels, weights, names):
@@ -66,6 +75,7 @@ def plot_precision_recall(
     return _finish(ax)
 
 
+@fill_args(plot_precision_recall)
 def plot_roc(
     probs: TensorLike,
     labels: TensorLike,
@@ -78,8 +88,16 @@ def plot_roc(
 ) -> tuple[Any, Axes]:
     """Recall against the false-positive rate.
 
-    The arguments are those of :func:`plot_precision_recall`, but ``fpr`` marks the best threshold
-    with at most that false-positive rate.
+    Args:
+        fpr: Mark the best threshold with at most this false-positive rate.
+
+    Returns:
+        The figure and its axes.
+
+    Example:
+        >>> figure, ax = plot_roc([0.9, 0.8, 0.3, 0.1], [1, 0, 1, 0])
+        >>> ax.get_legend_handles_labels()[1]
+        ['Class 1: AUC 0.750']
     """
     ax = _axes(ax, "False-positive rate", "Recall", xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
     for index, name, scores, positive, w in _lines(probs, labels, weights, names):
@@ -99,6 +117,7 @@ def plot_roc(
     return _finish(ax)
 
 
+@fill_args(plot_precision_recall)
 def plot_cost_curve(
     probs: TensorLike,
     labels: TensorLike,
@@ -110,8 +129,20 @@ def plot_cost_curve(
 ) -> tuple[Any, Axes]:
     """Mean cost against the threshold, for two classes, beside the cost of ``actions``.
 
-    The actions are by default those of least expected cost. With per-example costs they follow no
-    single threshold, and can cost less than any.
+    Args:
+        probs: Probabilities, ``(N, 2)`` or ``(N,)``.
+        costs: One matrix for all rows, or one for each.
+        actions: The action taken on each row, ``(N,)``; by default that of least expected cost.
+            With per-example costs those follow no single threshold, and can cost less than any.
+
+    Returns:
+        The figure and its axes.
+
+    Example:
+        >>> costs = CostMatrix.binary(fp=1, fn=9)
+        >>> figure, ax = plot_cost_curve([0.9, 0.8, 0.3, 0.1], [1, 0, 1, 0], costs)
+        >>> ax.get_legend_handles_labels()[1][0]
+        'One threshold: 0.25 at best'
     """
     values = as_probabilities(probs).detach()
     thresholds, means = (part.cpu() for part in cost_curve(values, labels, costs, weights))
@@ -134,6 +165,7 @@ def plot_cost_curve(
     return _finish(ax, "upper right")  # finding the best place would scan every row's point
 
 
+@fill_args(plot_precision_recall)
 def plot_reliability(
     probs: TensorLike,
     labels: TensorLike,
@@ -145,6 +177,14 @@ def plot_reliability(
     """The actual rate against the predicted one on log axes, with 95% intervals.
 
     A triangle is the upper bound of a bin with no positives.
+
+    Returns:
+        The figure and its axes.
+
+    Example:
+        >>> figure, ax = plot_reliability([0.01] * 200, [1] * 10 + [0] * 190)
+        >>> ax.get_xlabel(), ax.get_xscale()
+        ('Predicted probability', 'log')
     """
     ax = _axes(ax, "Predicted probability", "Actual rate", xscale="log", yscale="log")
     lowest = 0.1
@@ -160,6 +200,7 @@ def plot_reliability(
     return _finish(ax)
 
 
+@fill_args(plot_precision_recall)
 def plot_summary(
     probs: TensorLike,
     labels: TensorLike,
@@ -168,7 +209,19 @@ def plot_summary(
     weights: TensorLike | None = None,
     axes: Sequence[Axes] | None = None,
 ) -> tuple[Any, Sequence[Axes]]:
-    """Precision-recall, ROC and reliability side by side, on three ``axes``."""
+    """Precision-recall, ROC and reliability side by side.
+
+    Args:
+        axes: Three axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The figure and its three axes.
+
+    Example:
+        >>> figure, axes = plot_summary([0.9, 0.8, 0.3, 0.1], [1, 0, 1, 0])
+        >>> [ax.get_ylabel() for ax in axes]
+        ['Precision', 'Recall', 'Actual rate']
+    """
     left, middle, right = _new_axes(3) if axes is None else axes
     plot_precision_recall(probs, labels, actions=actions, weights=weights, ax=left)
     plot_roc(probs, labels, actions=actions, weights=weights, ax=middle)

@@ -25,7 +25,16 @@ class AdaptiveSampler(ClassSampler):
     _learnt: dict[Any, Any]
 
     def update(self, features: TensorLike, /) -> None:
-        """Draw by new features from the next epoch on. Pass them for all of the dataset's rows."""
+        """Draw by new features from the next epoch on.
+
+        Args:
+            features: For all of the dataset's rows, in its order, ``(N, ...)``.
+
+        Example:
+            >>> from imbtrain import SMOTESampler
+            >>> sampler = SMOTESampler(torch.randn(100, 4), [0] * 90 + [1] * 10)
+            >>> sampler.update(torch.randn(100, 16))  # such as the model's present embeddings
+        """
         self.learn(self._needed(as_table(features, "features").detach(), "features"))
 
     def learn(self, values: Tensor) -> None:

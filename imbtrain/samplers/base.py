@@ -12,6 +12,7 @@ from torch.utils.data import DistributedSampler
 
 from imbtrain.checks import TensorLike, as_logits, check_count, refuse_probabilities
 from imbtrain.devices import moved
+from imbtrain.docstrings import fill_args
 from imbtrain.launchers import dataset_being_read
 from imbtrain.samplers.draws import BLOCK, deal, spread
 from imbtrain.samplers.indices import as_indices
@@ -25,12 +26,24 @@ class EpochSampler(Replica, DistributedSampler):  # type: ignore[override]
 
     The epoch advances when a pass takes its first index, so a plain loop gets fresh draws.
 
-    Attributes:
-        class_counts: Rows of each class in an epoch, over all ranks, ``(C,)``.
+    Args:
         num_rows: The length that the dataset must have.
         num_drawn: Rows in an epoch, over all ranks.
+        seed: If None, a new one from torch's global generator; under DDP, rank 0's.
+        num_replicas: How many processes share each epoch. If None, it is found by itself under DDP.
+        rank: Which of them this is. If None, it is found by itself under DDP.
+
+    Attributes:
+        class_counts: Rows of each class in an epoch, over all ranks, ``(C,)``.
         epoch: The epoch that the next pass draws.
         before_draw: Called with its number when an epoch begins.
+
+    Example:
+        >>> class EvenRows(EpochSampler):
+        ...     def draw(self, epoch, seed):
+        ...         return np.arange(0, self.num_rows, 2), np.array([self.num_drawn])
+        >>> sorted(EvenRows(6, 3, seed=0, num_replicas=None, rank=None))
+        [0, 2, 4]
     """
 
     rebalances = True
@@ -53,7 +66,18 @@ class EpochSampler(Replica, DistributedSampler):  # type: ignore[override]
         self._running: tuple[int, int, Iterator[Any]] | None = None
 
     def draw(self, epoch: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
-        """An epoch's entries for all ranks, in shuffled runs to spread out, and the runs' sizes."""
+        """An epoch's entries for all ranks, in shuffled runs to spread out, and the runs' sizes.
+
+        Args:
+            epoch: The number of the epoch, from 0.
+            seed: The same on every rank. The result must depend on no other randomness.
+
+        Example:
+            >>> from imbtrain import UnderSampler
+            >>> sampler = UnderSampler([0] * 90 + [1] * 10)
+            >>> sampler.draw(epoch=0, seed=0)[1].tolist()
+            [10, 10]
+        """
         raise NotImplementedError
 
     @property
@@ -94,11 +118,35 @@ class EpochSampler(Replica, DistributedSampler):  # type: ignore[override]
         return entries
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass draw ``epoch``. A position restored within that epoch is kept."""
+        """Make the next pass draw ``epoch``. A position restored within that epoch is kept.
+
+        Args:
+            epoch: The number of the epoch, from 0.
+
+        Example:
+            >>> from imbtrain import UnderSampler
+            >>> sampler = UnderSampler([0] * 90 + [1] * 10)
+            >>> first = list(sampler)
+            >>> sampler.set_epoch(0)
+            >>> list(sampler) == first
+            True
+        """
         self.seek(epoch, self._position if epoch == self.epoch else 0)
 
+    @fill_args(set_epoch)
     def seek(self, epoch: int, position: int = 0) -> None:
-        """Make the next pass draw ``epoch`` and leave out this rank's first ``position`` rows."""
+        """Make the next pass begin within an epoch.
+
+        Args:
+            position: How many of this rank's first rows to leave out.
+
+        Example:
+            >>> from imbtrain import UnderSampler
+            >>> sampler = UnderSampler([0] * 90 + [1] * 10)
+            >>> sampler.seek(epoch=3, position=15)
+            >>> len(list(sampler)), len(list(sampler))
+            (5, 20)
+        """
         self.epoch = check_count(epoch, "epoch", 0)
         self._position = check_count(position, "position", 0)
         self._running = None
@@ -112,7 +160,19 @@ class EpochSampler(Replica, DistributedSampler):  # type: ignore[override]
         return {"rows": self.num_rows, "seed": self.seed, "epoch": epoch, "position": position}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from :meth:`state_dict`."""
+        """Continue from :meth:`state_dict`.
+
+        Args:
+            state: What ``state_dict`` gave, for a sampler over the same rows.
+
+        Example:
+            >>> from imbtrain import UnderSampler
+            >>> sampler = UnderSampler([0] * 90 + [1] * 10)
+            >>> state, first = sampler.state_dict(), list(sampler)
+            >>> sampler.load_state_dict(state)
+            >>> list(sampler) == first
+            True
+        """
         if state["rows"] != self.num_rows:
             raise ValueError(
                 f"The state is of a sampler over {state['rows']} rows, and this one has "
@@ -122,15 +182,38 @@ class EpochSampler(Replica, DistributedSampler):  # type: ignore[override]
         self.seek(state["epoch"], state["position"])
 
     def check_dataset(self, dataset: object) -> None:
-        """Refuse a dataset that cannot serve this sampler's draws."""
+        """Refuse a dataset that cannot serve this sampler's draws.
+
+        Args:
+            dataset: What the loader reads with this sampler's indices.
+
+        Example:
+            >>> from imbtrain import UnderSampler
+            >>> sampler = UnderSampler([0] * 90 + [1] * 10)
+            >>> sampler.check_dataset(range(100))  # any other length raises
+        """
         self.check_wiring(dataset)
 
+    @fill_args(check_dataset)
     def check_wiring(self, dataset: object) -> None:
-        """The checks for those faults that reading ``dataset`` would pass over in silence."""
+        """The checks for those faults that reading ``dataset`` would pass over in silence.
+
+        Example:
+            >>> from imbtrain import UnderSampler
+            >>> sampler = UnderSampler([0] * 90 + [1] * 10)
+            >>> sampler.check_wiring(range(100))  # any other length raises
+        """
         self.check_rows(dataset)
 
+    @fill_args(check_dataset)
     def check_rows(self, dataset: object) -> None:
-        """Refuse a dataset whose rows are not the ones that the sampler was built on."""
+        """Refuse a dataset whose rows are not the ones that the sampler was built on.
+
+        Example:
+            >>> from imbtrain import UnderSampler
+            >>> sampler = UnderSampler([0] * 90 + [1] * 10)
+            >>> sampler.check_rows(range(100))  # any other length raises
+        """
         if isinstance(dataset, Sized) and len(dataset) != self.num_rows:
             raise ValueError(
                 f"{type(self).__name__} was built on {self.num_rows} rows, but the dataset has "
@@ -155,6 +238,15 @@ class EpochSampler(Replica, DistributedSampler):  # type: ignore[override]
 
         This needs no validation data, but trusts the model to fit the mix that it saw, which
         one that has memorised its rare rows does not. ``Calibrate`` is safer.
+
+        Args:
+            logits: The model's output, ``(N, C)``, or a single logit, ``(N,)``.
+
+        Example:
+            >>> from imbtrain import UnderSampler
+            >>> sampler = UnderSampler([0] * 90 + [1] * 10)
+            >>> sampler.probabilities(torch.zeros(1, 2)).float()
+            tensor([[0.9000, 0.1000]])
         """
         offset, scores = self.logit_offset(), as_logits(logits)
         refuse_probabilities(scores, "Pass the model's output from before its softmax.")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from imbtrain.checks import TensorLike, check_count
+from imbtrain.docstrings import fill_args
 from imbtrain.quotas import oversampled_counts, undersampled_counts
 from imbtrain.samplers.base import EpochSampler
 from imbtrain.samplers.draws import apportion
@@ -62,7 +63,8 @@ class UnderSampler(ClassSampler):
         labels: Class indices ``(N,)``, or 0 and 1 in a column for each label ``(N, L)``.
         ratio: Cut each class to at most the smallest divided by this. The default is 1.
         counts: Instead of ``ratio``, the exact rows an epoch for each class named.
-        rows: Draw only from these rows: row numbers, a mask, or a result such as ``enn(x, y)``.
+        rows: Draw only from these rows: row numbers, ``(M,)``; a mask, ``(N,)``; or a result such
+            as ``enn(x, y)``.
         seed: By default a new one from torch's global generator; under DDP, rank 0's.
         num_replicas: How many processes share each epoch. Found by itself under DDP.
         rank: Which of them this is. Found by itself under DDP.
@@ -89,16 +91,14 @@ class UnderSampler(ClassSampler):
         super().__init__(strata, quotas, seed, num_replicas, rank)
 
 
+@fill_args(UnderSampler)
 class OverSampler(ClassSampler):
     """Every row each epoch, and the rare ones several times, all equally often.
 
     Args:
-        labels: Class indices ``(N,)``, or 0 and 1 in a column for each label ``(N, L)``.
         ratio: Lift each class to at least this share of the largest. The default is 1.
         counts: Instead of ``ratio``, the exact rows an epoch for each class named.
         percent: Instead of ``ratio``, add this percentage to each class but the largest.
-
-    The other arguments are those of :class:`UnderSampler`.
 
     Example:
         >>> OverSampler([0] * 1000 + [1] * 5, ratio=0.1).class_counts.tolist()
@@ -122,18 +122,16 @@ class OverSampler(ClassSampler):
         super().__init__(strata, quotas, seed, num_replicas, rank)
 
 
+@fill_args(UnderSampler)
 class BalancedSampler(ClassSampler):
     """Draws each class in proportion to its size to the power of ``1 - power``.
 
     Args:
-        labels: Class indices ``(N,)``, or 0 and 1 in a column for each label ``(N, L)``.
         power: 0 keeps the natural shares, 1 makes them equal, and 0.5 is square-root sampling.
         num_samples: Rows an epoch, over all ranks. By default as many as there are. Every class
             gets at least one.
         replacement: Draw rows independently. By default all of a class's rows are used before
             one is repeated.
-
-    The other arguments are those of :class:`UnderSampler`.
 
     Example:
         >>> BalancedSampler([0] * 900 + [1] * 100, power=0.5).class_counts.tolist()

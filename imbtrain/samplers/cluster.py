@@ -7,14 +7,17 @@ import torch
 from torch import Tensor
 
 from imbtrain.checks import TensorLike, check_count
+from imbtrain.docstrings import fill_args
 from imbtrain.functional.clusters import assign_clusters, cluster_quotas
 from imbtrain.quotas import undersampled_counts
 from imbtrain.samplers.adaptive import AdaptiveSampler
+from imbtrain.samplers.by_class import UnderSampler
 from imbtrain.samplers.draws import Groups, shuffle_runs
 from imbtrain.samplers.strata import Strata
 from imbtrain.seeding import derive_seed
 
 
+@fill_args(UnderSampler)
 class ClusterSampler(AdaptiveSampler):
     """The quotas of :func:`~imbtrain.functional.cluster_undersample`, filled afresh each epoch.
 
@@ -24,7 +27,11 @@ class ClusterSampler(AdaptiveSampler):
         features: What k-means groups the rows by, ``(N, ...)``.
         clusters: How many clusters it finds.
 
-    The other arguments are those of :class:`UnderSampler`.
+    Example:
+        >>> x, y = torch.tensor([0.0] * 8 + [9.0] * 11), [0] * 16 + [1] * 3
+        >>> rows = sorted(ClusterSampler(x, y, counts={0: 5}, clusters=2))
+        >>> x[rows[:5]]  # the rare rows are at 9
+        tensor([0., 0., 0., 0., 9.])
     """
 
     def __init__(

@@ -97,7 +97,17 @@ class Interpolated(Wrapper):
         return self.mix(self.dataset[index.source], self.dataset[index.partner], index.gap)
 
     def mix(self, source: Any, partner: Any, gap: Tensor | float) -> Any:
-        """Blend two items, or two batches with a gap for each row."""
+        """Blend two items, or two batches with a gap for each row.
+
+        Args:
+            source: An item of the dataset, or a batch of them.
+            partner: Another of the same form.
+            gap: How far to go from ``source`` to ``partner``: a number, or ``(N,)`` for batches.
+
+        Example:
+            >>> Interpolated([]).mix((torch.zeros(2), "label"), (torch.ones(2), "other"), 0.25)
+            (tensor([0.2500, 0.2500]), 'label')
+        """
         if isinstance(source, Tensor | np.ndarray):
             return self._blend(source, partner, gap)
         key = self._key(source)

@@ -42,6 +42,9 @@ def embed(
         forward: Runs the model, given it and a batch. By default the model gets the batch's first
             item, or a dict's entries other than the labels as keywords.
 
+    Returns:
+        A dataset of the embeddings, ``(N, D)``, and the labels.
+
     Example:
         >>> encoder = nn.Sequential(nn.Linear(4, 8), nn.ReLU())
         >>> batches = [(torch.ones(3, 4), torch.tensor([0, 0, 1]))]

@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from imbtrain.checks import TensorLike, check_finite
+from imbtrain.docstrings import fill_args
 from imbtrain.quotas import undersampled_counts
 from imbtrain.samplers.adaptive import AdaptiveSampler
-from imbtrain.samplers.by_class import ClassSampler
+from imbtrain.samplers.by_class import ClassSampler, UnderSampler
 from imbtrain.samplers.datasets import Weighted, passes_weights_on
 from imbtrain.samplers.draws import bounds, by_weight
 from imbtrain.samplers.indices import records
@@ -22,6 +23,7 @@ from imbtrain.samplers.wiring import layers
 from imbtrain.seeding import derive_seed
 
 
+@fill_args(UnderSampler)
 class HardNegativeSampler(AdaptiveSampler):
     r"""Undersamples by the model's scores, and gives the weights that keep the loss unbiased.
 
@@ -35,7 +37,11 @@ class HardNegativeSampler(AdaptiveSampler):
     Args:
         uniform: The share ``u`` that ignores the scores. No weight exceeds ``1 / uniform``.
 
-    The other arguments are those of :class:`UnderSampler`.
+    Example:
+        >>> sampler = HardNegativeSampler([0] * 90 + [1] * 10, uniform=0.1)
+        >>> sampler.update(torch.eye(100)[7])  # the model gets only row 7 wrong
+        >>> list(sampler).count(7) >= 9
+        True
     """
 
     learns_from = "scores"
@@ -70,6 +76,15 @@ class HardNegativeSampler(AdaptiveSampler):
         """``dataset`` with each item's weight as its last field, or under the key ``weight``.
 
         Train on ``(weight * loss_of_each_row).mean()``.
+
+        Args:
+            dataset: The rows that the sampler was built on, in the same order.
+
+        Example:
+            >>> sampler = HardNegativeSampler([0, 0, 1])
+            >>> x, y, weight = sampler.wrap([(0.5, 0), (0.7, 0), (0.9, 1)])[next(iter(sampler))]
+            >>> float(weight)  # until there are scores
+            1.0
         """
         self.check_rows(dataset)
         self._wrapped = True

@@ -20,12 +20,39 @@ _WORKER_OPTIONS = _ARGUMENTS - {"dataset", *_BATCHING}
 
 
 class DataLoader(data.DataLoader[Any]):
-    """:class:`torch.utils.data.DataLoader`, with the same arguments and three additions.
+    """A drop-in :class:`torch.utils.data.DataLoader` with three additions.
 
     - Its ``state_dict``, which Lightning keeps in checkpoints, resumes at the next batch.
     - With default collation it takes a batch in one step from a ``TensorDataset`` (for which it
       starts no workers), or from a dataset with a method ``fetch_batch(rows)``.
     - It refuses a sampler that was built on another number of rows than the dataset has.
+
+    Args:
+        dataset: The rows, by index or as a stream.
+        batch_size: Rows in a batch, or None if the dataset makes the batches.
+        shuffle: Read the rows in a new order each epoch, one that a resumed run repeats.
+        sampler: Gives the indices to read, such as ``UnderSampler(labels)``.
+        batch_sampler: Gives a list of indices for each batch, in place of ``batch_size``,
+            ``shuffle``, ``sampler`` and ``drop_last``.
+        num_workers: Processes that read the dataset. At 0 this one does.
+        collate_fn: Makes a batch from a list of items. By default they are stacked.
+        pin_memory: Copy batches to page-locked memory, from which a GPU reads faster.
+        drop_last: Leave out a last batch that is not full.
+        timeout: Seconds to wait for a worker's batch. At 0 there is no limit.
+        worker_init_fn: Called in each worker with its number, before it reads.
+        multiprocessing_context: How workers start, such as ``"spawn"``.
+        generator: Seeds the shuffle and the workers.
+        prefetch_factor: Batches that each worker reads ahead. By default 2.
+        persistent_workers: Keep the workers from one epoch to the next.
+        pin_memory_device: Deprecated by torch, which pins for the current accelerator.
+        in_order: If False, workers' batches come as they are ready, and a resume is not exact.
+
+    Example:
+        >>> from imbtrain import UnderSampler
+        >>> y = torch.tensor([0] * 90 + [1] * 10)
+        >>> loader = DataLoader(data.TensorDataset(y), batch_size=10, sampler=UnderSampler(y))
+        >>> [int(labels.sum()) for (labels,) in loader]
+        [5, 5]
     """
 
     dataset: Any
@@ -166,7 +193,18 @@ class DataLoader(data.DataLoader[Any]):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from :meth:`state_dict`."""
+        """Make the next pass go on from :meth:`state_dict`.
+
+        Args:
+            state: What ``state_dict`` gave, for a loader of the same data.
+
+        Example:
+            >>> loader, resumed = DataLoader(range(6), 2), DataLoader(range(6), 2)
+            >>> first = next(iter(loader))
+            >>> resumed.load_state_dict(loader.state_dict())
+            >>> list(resumed)
+            [tensor([2, 3]), tensor([4, 5])]
+        """
         self._resume_at, self._place = state["place"], None
         self._cut_at, self._is_restored = state["cut_at"], True
         self._next_epoch, self._counts_epochs = state["next_epoch"], False

@@ -12,8 +12,10 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from imbtrain.batches import LabelSource
 from imbtrain.checks import check_count
+from imbtrain.docstrings import fill_args
 from imbtrain.launchers import outer_sharder
 from imbtrain.quotas import checked_ratio, undersampled_counts
+from imbtrain.samplers.by_class import UnderSampler
 from imbtrain.samplers.draws import Groups, bounds, shuffle_runs, spread
 from imbtrain.samplers.replicas import Replica, in_process_group
 from imbtrain.samplers.stream_mix import MixCheck
@@ -21,6 +23,7 @@ from imbtrain.samplers.windows import Window, in_batches, windows_of_chunks, win
 from imbtrain.seeding import derive_seed
 
 
+@fill_args(UnderSampler)
 class BalancedStream(Replica, IterableDataset[Any]):
     """Passes on a stream's rare rows, and as many random common rows as ``ratio`` allows.
 
@@ -39,8 +42,6 @@ class BalancedStream(Replica, IterableDataset[Any]):
             be given for an ``IterableDataset`` that has several readers.
         num_samples: End an epoch after this many rows over all readers, reading ``iterable``
             again if it ends sooner. A sharded source under DDP needs it for equal lengths.
-
-    The other arguments are those of :class:`UnderSampler`.
 
     Attributes:
         class_counts: Rows of each class that this process has passed on in its latest epoch.
@@ -80,7 +81,18 @@ class BalancedStream(Replica, IterableDataset[Any]):
         self._epoch_given = False
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass draw ``epoch``."""
+        """Make the next pass draw ``epoch``.
+
+        Args:
+            epoch: The number of the epoch, from 0.
+
+        Example:
+            >>> stream = BalancedStream([(number, number % 10 == 0) for number in range(100)])
+            >>> first = list(stream)
+            >>> stream.set_epoch(0)
+            >>> list(stream) == first
+            True
+        """
         self.epoch, self._epoch_given = check_count(epoch, "epoch", 0), True
         if outer_sharder() and get_worker_info() is None:  # before it starts any workers
             self.join_ranks()

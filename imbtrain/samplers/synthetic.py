@@ -12,12 +12,13 @@ from torch.utils.data import Subset
 
 from imbtrain.checks import TensorLike, check_count
 from imbtrain.devices import precise_device
+from imbtrain.docstrings import fill_args
 from imbtrain.functional import rules
 from imbtrain.functional.anchors import Anchors, Weigh, find_anchors, weigh_by_others
 from imbtrain.functional.tensors.tables import as_points, as_table
 from imbtrain.quotas import oversampled_counts
 from imbtrain.samplers.adaptive import AdaptiveSampler
-from imbtrain.samplers.by_class import ClassSampler
+from imbtrain.samplers.by_class import ClassSampler, OverSampler
 from imbtrain.samplers.datasets import Interpolated
 from imbtrain.samplers.draws import bounds, shuffle_runs
 from imbtrain.samplers.indices import (
@@ -32,6 +33,7 @@ from imbtrain.samplers.wiring import layers
 from imbtrain.seeding import derive_seed
 
 
+@fill_args(OverSampler)
 class SMOTESampler(AdaptiveSampler):
     """Real rows, and blends of each rare row with its near neighbours. No blend is stored.
 
@@ -40,12 +42,16 @@ class SMOTESampler(AdaptiveSampler):
     Args:
         features: What neighbours are judged by, ``(N, ...)``: the inputs, or their embeddings.
         k: A partner is one of a row's ``k`` nearest in its class.
-        guard: Whether to make no blends from rows that look mislabelled. By default only
-            for ADASYN, which would favour them.
+        guard: Whether to make no blends from rows that look mislabelled. By default only for
+            ADASYN, which would favour them.
         undersampler: Chooses the real rows, by this sampler's seed and epoch. ``ratio``,
             ``counts`` and ``percent`` then apply to its mix. By default every row is used.
 
-    The other arguments are those of :class:`OverSampler`.
+    Example:
+        >>> x, y = torch.randn(100, 4), torch.tensor([0] * 90 + [1] * 10)
+        >>> dataset = Interpolated(torch.utils.data.TensorDataset(x, y))
+        >>> sum(int(dataset[index][1]) for index in SMOTESampler(x, y, ratio=0.5))
+        45
     """
 
     _guards_by_default: ClassVar[bool] = False
@@ -132,8 +138,18 @@ class SMOTESampler(AdaptiveSampler):
             raise TypeError(NEEDS_INTERPOLATED)
 
 
+@fill_args(SMOTESampler)
 class ADASYNSampler(SMOTESampler):
-    """:class:`SMOTESampler`, with more blends from rows that have other classes around them."""
+    """Real rows, and blends of rare rows: more from those with other classes around them.
+
+    Give the loader ``Interpolated(dataset)``. No blend is stored.
+
+    Example:
+        >>> x, y = torch.arange(100.0), [0] * 80 + [1] * 20  # the classes meet at row 80
+        >>> sampler = ADASYNSampler(x, y, k=4)
+        >>> sorted({index.source for index in sampler if hasattr(index, "gap")})
+        [80, 81]
+    """
 
     _guards_by_default = True
 
@@ -141,8 +157,18 @@ class ADASYNSampler(SMOTESampler):
         return partial(weigh_by_others, k=self.k)
 
 
+@fill_args(SMOTESampler)
 class BorderlineSMOTESampler(SMOTESampler):
-    """:class:`SMOTESampler`, from rows with five to nine of other classes in their ten nearest."""
+    """Real rows, and blends of the rare rows that lie on a border with another class.
+
+    Those have five to nine rows of other classes among their ten nearest. Give the loader
+    ``Interpolated(dataset)``. No blend is stored.
+
+    Example:
+        >>> x, y = torch.arange(100.0), [0] * 80 + [1] * 20  # the classes meet at row 80
+        >>> {index.source for index in BorderlineSMOTESampler(x, y) if hasattr(index, "gap")}
+        {80}
+    """
 
     def _weigh(self) -> Weigh:
         return partial(weigh_by_others, k=10, rule=rules.borderline_weights)

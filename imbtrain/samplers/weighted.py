@@ -4,11 +4,14 @@ import numpy as np
 import torch
 
 from imbtrain.checks import TensorLike, as_labels, as_tensor, check_count, check_finite
+from imbtrain.docstrings import fill_args
 from imbtrain.samplers.base import EpochSampler
+from imbtrain.samplers.by_class import UnderSampler
 from imbtrain.samplers.draws import Groups, apportion, by_weight
 from imbtrain.seeding import derive_seed
 
 
+@fill_args(UnderSampler)
 class WeightedSampler(EpochSampler):
     """Draws each row in proportion to its weight, for any number of rows.
 
@@ -16,12 +19,10 @@ class WeightedSampler(EpochSampler):
     values than those of independent draws.
 
     Args:
-        weights: A number of 0 or more for each row, in any unit.
+        weights: A number of 0 or more for each row, in any unit, ``(N,)``.
         num_samples: Rows an epoch, over all ranks. By default as many as there are.
-        labels: Class indices. With them each class has a fixed number of rows an epoch, spread
-            evenly through it; without them ``class_counts`` is None.
-
-    The other arguments are those of :class:`UnderSampler`.
+        labels: Class indices, ``(N,)``. With them each class has a fixed number of rows an epoch,
+            spread evenly through it; without them ``class_counts`` is None.
 
     Example:
         >>> sorted(WeightedSampler([1, 0, 3], num_samples=8))

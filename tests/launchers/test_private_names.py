@@ -68,17 +68,19 @@ def test_a_trainer_in_mid_fit(package):
         def on_after_batch_transfer(self, batch, dataloader_idx):
             return batch * 2
 
+        def on_train_start(self):
+            found["not yet built"] = self.trainer.val_dataloaders is None
+            launchers.build_validation_loaders(self.trainer)
+            found["built"] = self.trainer.num_val_batches == [3]
+
         def training_step(self, batch):
             for name, way in FROM_TRAINER.items():
                 found[name] = hasattr(attrgetter(way)(self.trainer), name)
             found["read ahead"] = hasattr(self.trainer.fit_loop._data_fetcher, "batches")
             found["transferred"] = launchers.transferred(self.trainer, torch.tensor(1)) == 22
-            found["not yet built"] = self.trainer.val_dataloaders is None
-            launchers.build_validation_loaders(self.trainer)
-            found["built"] = self.trainer.num_val_batches == [3]
             return self.weight * 1
 
-    trainer = pl.Trainer(accelerator="cpu", max_steps=1, barebones=True)
+    trainer = pl.Trainer(accelerator="cpu", max_steps=1, check_val_every_n_epoch=2, barebones=True)
     trainer.fit(Module(), DataLoader(range(4)))
     assert found
     assert [name for name, holds in found.items() if not holds] == []

@@ -16,7 +16,7 @@ def expected_costs(probs: TensorLike, table: Tensor, multilabel: bool = False) -
 
     Args:
         probs: Calibrated probabilities, ``(N, C)`` or ``(N,)``; if multilabel, ``(N, L)``.
-        table: Costs, as :func:`~imbtrain.functional.decisions.cost_tables.cost_table` lays them out.
+        table: Costs, as ``cost_table`` lays them out.
         multilabel: Whether each column is a binary problem of its own.
 
     Returns:

@@ -13,7 +13,18 @@ from imbtrain.seeding import resolve_generator
 
 
 class Interval(NamedTuple):
-    """A value on the rows as they are, and the range that it may have on others like them."""
+    """A value on the rows as they are, and the range that it may have on others like them.
+
+    Attributes:
+        value: The metric on the rows as they are.
+        low: The lower end of the interval.
+        high: Its upper end.
+
+    Example:
+        >>> gain = Interval(value=0.04, low=-0.01, high=0.09)
+        >>> gain.low > 0  # so the gain may be chance
+        False
+    """
 
     value: float
     low: float
@@ -41,15 +52,21 @@ def bootstrap(
     Args:
         metric: Called as ``metric(scores, labels, weights=...)``, like every function of
             :mod:`imbtrain.functional.metrics`. Bind further arguments with ``functools.partial``.
-        scores: What the metric takes first: probabilities or actions.
-        labels: Class indices.
-        baseline: Another model's scores for the same rows. The result is then ``scores``' metric
-            minus its metric, on the same draws.
-        weights: How many real-life rows each row stands for.
-        groups: Rows of one group, such as a patient, are drawn together.
+        scores: What the metric takes first: probabilities, ``(N, C)`` or ``(N,)``, or actions.
+        labels: Class indices, ``(N,)``.
+        baseline: Another model's scores for the same rows, ``(N, ...)``. The result is then
+            ``scores``' metric minus its metric, on the same draws.
+        weights: How many real-life rows each row stands for, ``(N,)``.
+        groups: Each row's group, such as a patient, ``(N,)``. A group's rows are drawn together.
         resamples: The number of draws.
         confidence: The share of draws that the interval spans.
         generator: The source of randomness.
+
+    Example:
+        >>> from imbtrain.functional.metrics import roc_auc
+        >>> auc = bootstrap(roc_auc, [0.9, 0.8, 0.3, 0.1] * 25, [1, 0, 1, 0] * 25, resamples=50)
+        >>> auc.low < auc.value == 0.75 < auc.high
+        True
     """
     check_count(resamples, "resamples")
     tail = (1 - check_open_unit(confidence, "confidence")) / 2

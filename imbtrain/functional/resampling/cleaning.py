@@ -10,12 +10,14 @@ from torch import Tensor
 
 from imbtrain.checks import TensorLike, check_choice, check_count
 from imbtrain.devices import cpu_fallback
+from imbtrain.docstrings import fill_args
 from imbtrain.functional import rules
 from imbtrain.functional.neighbours.exact import nearest_others
 from imbtrain.functional.neighbours.knn import usable_k
 from imbtrain.functional.neighbours.suspects import find_suspects
 from imbtrain.functional.resampling.columns import ColumnList
 from imbtrain.functional.resampling.interpolation import Gap, SyntheticRows
+from imbtrain.functional.resampling.oversampling import smote
 from imbtrain.functional.resampling.resampled import Resampled, keep_rows
 from imbtrain.functional.rules import Vote
 from imbtrain.functional.tensors.tables import (
@@ -95,11 +97,10 @@ def enn(
     return keep_rows(x, y, keep)
 
 
+@fill_args(enn)
 @cpu_fallback()
 def tomek_links(x: TensorLike, y: TensorLike, *, classes: Classes = None) -> Resampled:
     """Remove the rows whose nearest row is of another class and has them as its nearest too.
-
-    The arguments are those of :func:`enn`.
 
     Reference:
         Tomek (1976), Two Modifications of CNN, IEEE Transactions on Systems, Man, and
@@ -123,6 +124,7 @@ def tomek_links(x: TensorLike, y: TensorLike, *, classes: Classes = None) -> Res
     return keep_rows(x, y, ~(rules.in_tomek_link(y, nearest) & cleaned.index_select(0, y)))
 
 
+@fill_args(smote, enn)
 @cpu_fallback()
 def smote_enn(
     x: TensorLike,
@@ -142,11 +144,23 @@ def smote_enn(
     count_columns: ColumnList = None,
     generator: torch.Generator | None = None,
 ) -> Resampled:
-    """:func:`smote`, then :func:`enn`, by default on every class.
+    """SMOTE, and then remove the rows, real or new, that their nearest rows outvote.
+
+    Both steps measure ``categorical`` columns as SMOTE-NC does: two codes are equal or not.
+
+    Args:
+        enn_k: Neighbours that vote.
+        classes: The classes to clean, or ``"all"``. None means all but the smallest after SMOTE.
 
     Reference:
         Batista, Prati and Monard (2004), A Study of the Behavior of Several Methods for Balancing
         Machine Learning Training Data, SIGKDD Explorations 6.
+
+    Example:
+        >>> x, y = torch.tensor([0.0, 1, 2, 3, 4, 5, 10.5, 10, 11, 12]), [0] * 7 + [1] * 3
+        >>> result = smote_enn(x, y, k=2)
+        >>> result.x[result.y == 0]  # without 10.5, which lay among the rare rows
+        tensor([0., 1., 2., 3., 4., 5.])
     """
     clean = partial(
         enn, k=check_count(enn_k, "enn_k"), vote=vote, classes=classes, max_removed=max_removed
@@ -155,6 +169,7 @@ def smote_enn(
     return synthetic.cleaned(synthetic.blend(k, guard, gap), clean)
 
 
+@fill_args(smote)
 @cpu_fallback()
 def smote_tomek(
     x: TensorLike,
@@ -171,7 +186,22 @@ def smote_tomek(
     count_columns: ColumnList = None,
     generator: torch.Generator | None = None,
 ) -> Resampled:
-    """:func:`smote`, then :func:`tomek_links`, by default on every class."""
+    """SMOTE, and then remove the pairs of rows that differ in class and are each other's nearest.
+
+    Both steps measure ``categorical`` columns as SMOTE-NC does: two codes are equal or not.
+
+    Args:
+        classes: The classes to clean, or ``"all"``. None means all but the smallest after SMOTE.
+
+    Reference:
+        Batista, Prati and Monard (2004), A Study of the Behavior of Several Methods for Balancing
+        Machine Learning Training Data, SIGKDD Explorations 6.
+
+    Example:
+        >>> x, y = torch.tensor([0.0, 1, 2, 3, 9.9, 10, 20]), [0] * 5 + [1] * 2
+        >>> smote_tomek(x, y, k=1, generator=torch.Generator().manual_seed(0)).x[:5]  # no 9.9 or 10
+        tensor([ 0.,  1.,  2.,  3., 20.])
+    """
     synthetic = SyntheticRows(x, y, ratio, counts, percent, categorical, count_columns, generator)
     return synthetic.cleaned(synthetic.blend(k, guard, gap), partial(tomek_links, classes=classes))
 

@@ -13,11 +13,19 @@ class Resampled(NamedTuple):
     """Resampled rows and where each came from. Real rows come first, in input order.
 
     Attributes:
-        x: The rows, with the input's type, device and trailing shape.
-        y: Their classes.
-        source: The input row that each came from, so ``weights[source]`` follows the rows.
-        partner: The input row that it was blended with: -1 for a real row, ``source`` for a copy.
-        gap: How far it lies from ``source`` towards ``partner``; 0 for real rows and copies.
+        x: The rows, ``(M, ...)``, with the input's type, device and trailing shape.
+        y: Their classes, ``(M,)``.
+        source: The input row that each came from, ``(M,)``, so ``weights[source]`` follows them.
+        partner: The input row that it was blended with, ``(M,)``: -1 for a real row, ``source``
+            for a copy.
+        gap: How far it lies from ``source`` towards ``partner``, ``(M,)`` or, with a gap for each
+            feature, ``(M, ...)``; 0 for real rows and copies.
+
+    Example:
+        >>> from imbtrain.functional import random_oversample
+        >>> result = random_oversample(torch.arange(3.0), [0, 0, 1])
+        >>> result.source.tolist(), result.partner.tolist()
+        ([0, 1, 2, 2], [-1, -1, -1, 2])
     """
 
     x: Tensor
@@ -28,6 +36,10 @@ class Resampled(NamedTuple):
 
     def then(self, resampler: Callable[..., "Resampled"], **options: Any) -> "Resampled":
         """Resample again. ``source`` and ``partner`` still point into the first input.
+
+        Args:
+            resampler: A function from ``x`` and ``y`` to a :class:`Resampled`, such as ``enn``.
+            options: Its keyword arguments.
 
         Example:
             >>> from imbtrain.functional import near_miss, smote

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from imbtrain.checks import TensorLike, check_choice, check_count
 from imbtrain.devices import cpu_fallback
+from imbtrain.docstrings import fill_args
 from imbtrain.functional.clusters import assign_clusters, cluster_quotas, k_means
 from imbtrain.functional.neighbours.exact import nearest
 from imbtrain.functional.neighbours.knn import usable_k
@@ -40,7 +41,7 @@ def random_undersample(
         x: Rows, ``(N, ...)``, or a sparse matrix.
         y: Class indices, ``(N,)``.
         ratio: Cut each class to at most the smallest divided by this. The default is 1.
-        counts: Or give the exact size of each class named.
+        counts: Instead of ``ratio``, the exact size of each class named.
         generator: The source of randomness.
 
     Example:
@@ -55,6 +56,7 @@ def random_undersample(
     return keep_rows(x, y, keep)
 
 
+@fill_args(random_undersample)
 @cpu_fallback()
 def cluster_undersample(
     x: TensorLike,
@@ -69,11 +71,19 @@ def cluster_undersample(
 
     k-means runs on all rows, with each feature scaled to unit variance. A class's quota is shared
     among the ``clusters`` in proportion to ``common / (rare + 1)``, where ``rare`` counts the
-    smallest class. The other arguments are those of :func:`random_undersample`.
+    smallest class.
+
+    Args:
+        clusters: How many clusters k-means finds.
 
     Reference:
         Yen and Lee (2009), Cluster-based under-sampling approaches for imbalanced data
         distributions, Expert Systems with Applications 36.
+
+    Example:
+        >>> x, y = torch.tensor([0.0] * 8 + [9.0] * 11), [0] * 16 + [1] * 3
+        >>> cluster_undersample(x, y, clusters=2, counts={0: 5}).x[:5]  # the rare rows are at 9
+        tensor([0., 0., 0., 0., 9.])
     """
     x, y = as_labelled(x, y)
     generator = resolve_generator(generator, x.device)
@@ -89,6 +99,7 @@ def cluster_undersample(
     return keep_rows(x, y, keep)
 
 
+@fill_args(random_undersample)
 @cpu_fallback(nondeterministic=True)
 def near_miss(
     x: TensorLike,
@@ -103,12 +114,13 @@ def near_miss(
     """Keep common rows by their mean distance to ``k`` rows of the smallest class.
 
     Args:
+        x: Dense rows, ``(N, ...)``.
         version: 1 keeps the rows closest to their ``k`` nearest rare rows, and 2 those closest to
             their ``k`` farthest. 3 shortlists each rare row's ``m`` nearest common rows and keeps
             the farthest of them from their ``k`` nearest rare rows. If the shortlist is too short,
             it warns and fills up as version 1 does.
-
-    The other arguments are those of :func:`random_undersample`.
+        k: Rare rows to take the mean distance to.
+        m: For version 3, the common rows that each rare row puts on the shortlist.
 
     Reference:
         Mani and Zhang (2003), kNN Approach to Unbalanced Data Distributions: A Case Study involving
@@ -142,6 +154,7 @@ def near_miss(
     return keep_rows(x, y, keep)
 
 
+@fill_args(near_miss, random_undersample)
 @cpu_fallback(nondeterministic=True)
 def distance_undersample(
     x: TensorLike,
@@ -167,8 +180,6 @@ def distance_undersample(
         k: The distance is the mean over this many of the nearest of those.
         clusters: Clusters in each common class, with ``by="cluster"``.
         rare_clusters: Clusters in the rare class, with ``to="cluster"``.
-
-    The other arguments are those of :func:`random_undersample`.
 
     Example:
         >>> x = torch.tensor([0.0, 8.0, 3.0, 9.0])
