@@ -5,7 +5,8 @@ import torch
 from imblearn.over_sampling import BorderlineSMOTE
 from sklearn.neighbors import NearestNeighbors
 
-from imbtrain.functional import adasyn, borderline_smote, columns, random_oversample, smote
+from imbtrain.functional import adasyn, borderline_smote, random_oversample, smote
+from imbtrain.functional.resampling import columns
 from tests.support import blobs
 
 
