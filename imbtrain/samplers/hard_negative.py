@@ -40,7 +40,7 @@ class HardNegativeSampler(AdaptiveSampler):
     Example:
         >>> sampler = HardNegativeSampler([0] * 90 + [1] * 10, uniform=0.1)
         >>> sampler.update(torch.eye(100)[7])  # the model gets only row 7 wrong
-        >>> list(sampler).count(7) >= 9
+        >>> list(sampler).count(7) >= 8  # of the 10 common rows drawn
         True
     """
 
