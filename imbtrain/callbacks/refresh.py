@@ -14,9 +14,10 @@ from torch import Tensor
 
 from imbtrain.batches import LabelSource, batch_labels
 from imbtrain.callbacks.base import Callback
-from imbtrain.callbacks.extra_passes import loader_of_rows, through_strategy, transferred
+from imbtrain.callbacks.extra_passes import loader_of_rows, through_strategy
 from imbtrain.checks import check_count
 from imbtrain.heads import HeadSearch, named_head
+from imbtrain.launchers import transferred
 from imbtrain.samplers import DataLoader
 from imbtrain.samplers.adaptive import AdaptiveSampler
 from imbtrain.samplers.inference import Forward, evaluating, head_input, run_model, wrongness
@@ -40,6 +41,11 @@ class RefreshSampler(Callback):
         labels: Where a batch holds its labels: a key, a position or a function.
         forward: Gives the logits, from the module and a batch. By default the module gets the
             batch's first item, or a dict's entries other than the labels as keywords.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> callback = RefreshSampler(every_n_epochs=2)
+        >>> trainer = Trainer(callbacks=[callback], logger=False)
     """
 
     without_trainer = "call the sampler's update() with new scores or embeddings"
