@@ -32,6 +32,7 @@ from .ensembles import Stacking as Stacking
 from .ensembles import TableModel as TableModel
 from .ensembles import decompose_error as decompose_error
 from .experiment import load_run as load_run
+from .integrations.imblearn import Resampler as Resampler
 from .losses import ClassBalancedLoss as ClassBalancedLoss
 from .losses import CosineHead as CosineHead
 from .losses import CostWeightedCrossEntropy as CostWeightedCrossEntropy
