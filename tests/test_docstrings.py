@@ -24,7 +24,7 @@ FOREIGN_KEYWORDS = {
     "Resampled.then": "the arguments of the function that the user passes",
     "Trainer": "transformers.Trainer's own arguments",
 }
-# Methods of bases that are not exported, which users never call. The manual omits them.
+# Methods that only the package calls. The manual omits them.
 INTERNAL = {
     "AdaptiveSampler.learn",
     "Callback.on_after_setup",
@@ -32,6 +32,9 @@ INTERNAL = {
     "EmbeddingOversampling.saved",
     "Replica.adopt_seed",
     "Replica.suggest_seed",
+    "Run.calibrate",
+    "Run.evaluate",
+    "Run.evaluate_logits",
 }
 # Other overrides of a framework's methods are hooks, which the framework calls and documents.
 CALLED_BY_USERS = {"forward", "update", "plot", "set_epoch"}
@@ -70,7 +73,7 @@ def methods(cls):
             continue
         owner = next((base for base in owners if getattr(base, name).__doc__), owners[0])
         method = getattr(owner, name)
-        if parameters(method) and method.__qualname__ not in INTERNAL:
+        if is_ours(method) and parameters(method) and method.__qualname__ not in INTERNAL:
             yield method
 
 

@@ -44,9 +44,9 @@ class TableDataModule(LightningDataModule):
     Example:
         >>> import pandas as pd
         >>> frame = pd.DataFrame({"shop": ["web", "fuel"] * 20, "fraud": [1, 0, 0, 0] * 10})
-        >>> batch = next(iter(TableDataModule(frame, "fraud", batch_size=8).train_dataloader()))
-        >>> batch.x.shape, batch.y.shape
-        (torch.Size([8, 2]), torch.Size([8]))
+        >>> data = TableDataModule(frame, "fraud", batch_size=8)
+        >>> next(iter(data.train_dataloader())).x.shape, data.encode(frame).shape
+        (torch.Size([8, 2]), torch.Size([40, 2]))
     """
 
     def __init__(

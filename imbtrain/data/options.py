@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+from imbtrain.docstrings import fill_args
+
 Name = str | int | bool  # YAML reads a name such as 1 or true as a number or a boolean
 Cost = float | str
 LISTS = {"missing", "keep", "drop", "categorical"}  # for these, one value needs no brackets
@@ -40,6 +42,7 @@ class FileOptions:
             setattr(self, name, [value] if isinstance(value, Name | float) else list(value))
 
 
+@fill_args(FileOptions)
 @dataclass
 class DataOptions(FileOptions):
     """The table, the roles of its columns, and how it is split.
@@ -62,12 +65,6 @@ class DataOptions(FileOptions):
         batch_size: Rows in a training batch.
         num_workers: Loader processes.
         stream: Train from Parquet without loading it. By default, fit does above 1 GB in memory.
-        encoding: A text file's encoding, such as cp1252 or utf-16.
-        separator: A text file's field separator.
-        decimal: The decimal mark.
-        day_first: Whether 01/02/2024 is the first of February.
-        sheet: A workbook's sheet.
-        missing: Further spellings of a missing value, such as -999.
 
     Example:
         >>> DataOptions(target="label", drop="comment").drop

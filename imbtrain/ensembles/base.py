@@ -36,7 +36,16 @@ _RENAMED_KEYS = {
 
 
 class HeldOut(NamedTuple):
-    """Calibrated probabilities for training rows, each from members that never saw that row."""
+    """Calibrated probabilities for training rows, each from members that never saw that row.
+
+    Attributes:
+        rows: Their places among the training rows, ``(n,)``.
+        probs: ``(n, C)``.
+
+    Example:
+        >>> HeldOut(torch.tensor([7]), torch.tensor([[0.9, 0.1]])).probs[:, 1]
+        tensor([0.1000])
+    """
 
     rows: Tensor
     probs: Tensor
@@ -45,10 +54,21 @@ class HeldOut(NamedTuple):
 class Ensemble(nn.Module):
     """A model trained once for each of several folds, and calibrated on the rows each held out.
 
+    Args:
+        num_classes: The number of classes.
+        folds: How many times to train it.
+        seed: By default a new one from torch's global generator.
+
     Attributes:
         held_out: After :meth:`fit`, the held-out rows' indices and calibrated probabilities.
             They are not part of the saved state.
         columns: The names of the columns, if it was fitted on a DataFrame.
+
+    Example:
+        >>> from imbtrain import Bagging
+        >>> model = Bagging(lambda: nn.Linear(4, 2), 2, members=2, steps=20)
+        >>> model.fit(torch.randn(60, 4), [1, 0, 0] * 20).predict_proba(torch.randn(3, 4)).shape
+        torch.Size([3, 2])
     """
 
     held_out: HeldOut
@@ -126,7 +146,11 @@ class Ensemble(nn.Module):
         return self
 
     def forward(self, x: Tensor) -> Tensor:
-        """Calibrated log probabilities, ``(N, C)``."""
+        """Calibrated log probabilities, ``(N, C)``.
+
+        Args:
+            x: The rows, ``(N, ...)``.
+        """
         if not self.calibrator.prior.any():
             raise ValueError(f"This {type(self).__name__} is not fitted. Call fit first.")
         return torch.cat([self._log_probabilities(part) for part in x.split(chunk_rows(x))])

@@ -17,7 +17,15 @@ from imbtrain.training.splits import hold_out
 class ErrorDecomposition(NamedTuple):
     """A Brier score and the parts that add up to it.
 
-    ``noise`` is None if the true probabilities were not given; ``bias_squared`` then includes it.
+    Attributes:
+        error: The Brier score.
+        bias_squared: How far the mean prediction is from the truth.
+        variance: How much predictions differ between training sets.
+        noise: None if the true probabilities were not given; ``bias_squared`` then includes it.
+
+    Example:
+        >>> print(ErrorDecomposition(0.06, 0.01, 0.02, 0.03))
+        squared error 0.06 = variance 0.02 + bias squared 0.01 + noise 0.03
     """
 
     error: float

@@ -16,7 +16,7 @@ from torch import nn
 from imbtrain.data.classes import Classes
 from imbtrain.data.table import suggest
 from imbtrain.experiment.method import Component, Spec, as_spec
-from imbtrain.functional import Resampled, smote, smote_enn, smote_tomek
+from imbtrain.functional import Resampled
 
 _LIGHTNING = "lightning.pytorch"
 _HOMES = {
@@ -59,10 +59,9 @@ def find(spec: Spec, role: str) -> Callable[..., Any]:
 
 
 def parameters(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """The arguments of ``target``, with those that it hands on to its bases or to ``smote``."""
+    """The arguments of ``target``, with those that it hands on to its bases."""
     found: dict[str, inspect.Parameter] = {}
-    owners = [target, smote] if target in (smote_enn, smote_tomek) else [target]
-    for owner in getattr(target, "__mro__", owners):
+    for owner in getattr(target, "__mro__", [target]):
         if owner is object or owner is nn.Module:
             break
         own = inspect.signature(owner).parameters

@@ -41,7 +41,7 @@ _FOR_FILES = ("path", "test_path", "val_path", "test_size", "stream")
 class ImbalancedClassifier(ClassifierMixin, BaseEstimator):
     """Rebalances, calibrates and decides by cost, on a DataFrame with text, gaps and dates.
 
-    The arguments are the keys of a config. With none, it trains the default ``TableModel``. Each
+    It takes the keys of a config. With none, it trains the default ``TableModel``. Each
     part is a name, a class, or a dict with one of those under ``"use"`` beside its arguments. A
     search reaches into a dict as in ``sampler__ratio`` or ``costs__fn``.
 
@@ -60,8 +60,12 @@ class ImbalancedClassifier(ClassifierMixin, BaseEstimator):
     Example:
         >>> frame = pd.DataFrame({"shop": ["web", "fuel", "fuel", None] * 20})
         >>> model = ImbalancedClassifier(network="MLP", costs={"fp": 1, "fn": 20})
-        >>> model.fit(frame, ["fraud", "ok", "ok", "ok"] * 20).predict(frame.head(2)).tolist()
+        >>> y = ["fraud", "ok", "ok", "ok"] * 20
+        >>> model.fit(frame, y).predict(frame.head(2)).tolist()
         ['fraud', 'ok']
+        >>> model.predict_proba(frame).shape, model.score(frame, y)
+        ((80, 2), 1.0)
+        >>> model.save("runs/a")  # doctest: +SKIP
     """
 
     def __init__(

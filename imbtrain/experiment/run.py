@@ -54,6 +54,14 @@ class Run(nn.Module):
         >>> run = model.fit(frame, ["fraud", "ok", "ok", "ok"] * 20).run_
         >>> run.predict(frame.head(2)).decision.tolist()
         ['fraud', 'ok']
+        >>> sum(len(part) for part in run.predict_chunks(frame))
+        80
+        >>> logits = run.logits(torch.zeros(3, 1))
+        >>> run.decide(logits, CostMatrix.binary(fp=1, fn=9)).actions.shape
+        torch.Size([3])
+        >>> evaluation, unlabelled = run.outcome_of_file(frame.assign(target="ok"), FileOptions())
+        >>> run.fit_rule(evaluation.scores, evaluation.labels, None, evaluation.costs)
+        >>> run.save("runs/a")  # doctest: +SKIP
     """
 
     def __init__(self, schema: Schema, spec: ModelSpec, config: str = "") -> None:
@@ -177,12 +185,7 @@ class Run(nn.Module):
         return self.evaluate(self.schema.rows(rows), rows.table), len(table) - len(rows.labels)
 
     def calibrate(self, logits: Tensor, rows: Rows) -> None:
-        """Fit the calibrator and the rule.
-
-        Args:
-            logits: ``(N, C)``, from a model that was not trained on these rows.
-            rows: Their labels, weights and costs.
-        """
+        # The logits must come from a model that was not trained on these rows.
         assert rows.costs
         if self.spec.calibrated:
             self.calibrator.fit(logits, rows.y, rows.weights)

@@ -1,1 +1,1 @@
-"""imbtrain in other libraries' training loops. Each module needs its own extra."""
+"""Adapters for other libraries: Hugging Face's Trainer, and imbalanced-learn's pipelines."""

@@ -99,6 +99,8 @@ class Resampler(OneToOneFeatureMixin, BaseEstimator):
         >>> rows, labels = Resampler(fn.smote, k=1, seed=0).fit_resample(frame, y)
         >>> rows["shop"].tolist()[4:], rows["amount"].dtype, labels[4:]
         (['c', 'c', 'c', 'c'], dtype('int64'), ['fraud', 'fraud', 'fraud', 'fraud'])
+        >>> Resampler(fn.random_undersample).fit(frame, y).sampling_strategy_
+        {'fine': 2, 'fraud': 2}
     """
 
     def __init__(
@@ -159,7 +161,12 @@ class Resampler(OneToOneFeatureMixin, BaseEstimator):
         self.seed = seed
 
     def fit(self, X: Any, y: Any) -> "Resampler":
-        """Resample ``X``, ``(N, D)``, by its classes ``y``, and keep only the attributes."""
+        """Resample, and keep only the attributes.
+
+        Args:
+            X: The rows, ``(N, D)``.
+            y: Their classes, ``(N,)``.
+        """
         self.fit_resample(X, y)
         return self
 

@@ -56,6 +56,11 @@ class Classifier(LightningModule):
         self.optimizer, self.costs, self.weights = optimizer, costs, weights
 
     def forward(self, x: Any) -> Tensor:
+        """The logits, ``(N, C)``.
+
+        Args:
+            x: The rows, ``(N, ...)``.
+        """
         return self.network(x)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:

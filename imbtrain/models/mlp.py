@@ -42,4 +42,9 @@ class MLP(nn.Module):
         self.head = (CosineHead if cosine else nn.Linear)(widths[-1], num_classes)
 
     def forward(self, x: Tensor) -> Tensor:
+        """The logits, ``(N, C)``.
+
+        Args:
+            x: The rows, ``(N, ...)``.
+        """
         return self.head(self.encoder(x))
