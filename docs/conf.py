@@ -7,6 +7,10 @@ autodoc_mock_imports = ["accelerate", "transformers"]  # optional
 autodoc_typehints = "none"
 autodoc_member_order = "bysource"
 autodoc_inherit_docstrings = False
-autodoc_default_options = {"members": True}
+# scikit-learn adds those methods, with links that only its own manual can resolve.
+autodoc_default_options = {
+    "members": True,
+    "exclude-members": "set_fit_request, set_score_request",
+}
 napoleon_use_ivar = True
 napoleon_custom_sections = ["Reference"]
