@@ -57,7 +57,7 @@ def data(rows, shape, classes):
 
 
 def pretrained(name, classes):
-    return FineTuned(name, classes, STEPS)
+    return FineTuned(long_tails.encoder(name, whole=True), classes, STEPS)
 
 
 def words(rows, classes):

@@ -8,7 +8,7 @@ and runs that are already there are not repeated.
 
 import argparse
 import itertools
-from functools import cache, partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 import pandas as pd
@@ -38,9 +38,7 @@ METHODS = ["sampler", *TUNED, *CALLBACKS]
 class FineTuned(Classifier):
     """AdamW with warm-up and linear decay, on cross-entropy with class weights or an offset."""
 
-    def __init__(self, name, classes, steps=STEPS, head_rate=RATE, weight=None, offset=0):
-        is_image = name in long_tails.IMAGE_SETS
-        encoder = long_tails.ImageEncoder() if is_image else long_tails.TextEncoder()
+    def __init__(self, encoder, classes, steps=STEPS, head_rate=RATE, weight=None, offset=0):
         super().__init__(encoder, long_tails.WIDTH, classes)
         self.steps, self.head_rate, self.offset = steps, head_rate, offset
         self.criterion = nn.CrossEntropyLoss(weight)
@@ -69,30 +67,37 @@ def score(model, x, y):
     }
 
 
-def run(name, seed, method, head_rate, load):
-    (x, y), validation, test = load()
+def run(name, seed, method, head_rate, whole, load):
+    (x, y), validation, test = load(name, seed, whole)
     counts, kind = y.bincount().float(), method.removesuffix(", tuned")
     torch.manual_seed(seed)
     weight = 1 / counts if kind == "weighted loss" else None
     offset = counts.log() if kind == "logit adjustment" else 0
-    model = FineTuned(name, len(counts), STEPS, head_rate, weight, offset)
+    model = FineTuned(
+        long_tails.encoder(name, whole), len(counts), STEPS, head_rate, weight, offset
+    )
     sampler = WeightedRandomSampler(1 / counts[y], len(y)) if kind == "sampler" else None
     loader = DataLoader(TensorDataset(x, y), BATCH_SIZE, sampler is None, sampler, drop_last=True)
     callbacks = [CALLBACKS[method]()] if method in CALLBACKS else []
     fit(model, loader, STEPS, callbacks, precision="bf16-mixed")
-    tuning = {"validation": score(model.eval(), *validation)["BA"]} if seed == 0 else {}
+    tuning = (
+        {"validation": score(model.eval(), *validation)["BA"]}
+        if seed == 0 and method in TUNED
+        else {}
+    )
     return score(model.eval(), *test) | tuning
 
 
-def scores_of(results, name, seed, method, load):
+def scores_of(results, name, seed, method, whole, load):
     """A tuned method takes the head's rate that is best on the first seed's validation rows."""
 
     def at(seed, rate):
-        job = partial(run, name, seed, method, rate, partial(load, name, seed))
-        return results.scores(job, set=name, seed=seed, method=method, head_rate=rate)
+        job = partial(run, name, seed, method, rate, whole, load)
+        return results.scores(job, set=name, seed=seed, method=method, head_rate=rate, whole=whole)
 
-    rates = HEAD_RATES if method in TUNED else [RATE]
-    return at(seed, max(rates, key=lambda rate: at(0, rate)["validation"]))
+    if method not in TUNED:
+        return at(seed, RATE)
+    return at(seed, max(HEAD_RATES, key=lambda rate: at(0, rate)["validation"]))
 
 
 def report(table):
@@ -105,15 +110,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sets", nargs="+", default=SETS, choices=SETS)
     parser.add_argument("--methods", nargs="+", default=METHODS, choices=METHODS)
+    parser.add_argument("--whole", action="store_true", help="Train all of the text encoder.")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--results", type=Path, default="fine_tuning.jsonl")
     args = parser.parse_args()
     torch.set_flush_denormal(True)  # values near zero are slow on a CPU
     results, rows = Results(args.results), []
     for name in args.sets:
-        load = cache(long_tails.load)
+        load = lru_cache(1)(long_tails.load)
         for seed, method in itertools.product(range(args.seeds), args.methods):
-            rows.append(scores_of(results, name, seed, method, load))
+            rows.append(scores_of(results, name, seed, method, args.whole, load))
     report(pd.DataFrame(rows))
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +45,20 @@ class TextEncoder(nn.Module):
         return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
 
+class TextBlocks(nn.Module):
+    """MiniLM's last blocks. The frozen ones before them run once, in :func:`frozen_tokens`."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = copy.deepcopy(pretrained(TEXT_ENCODER).encoder.layer[-TUNED_BLOCKS:]).train()
+
+    def forward(self, states):
+        mask, states = states.any(2), states.float()
+        for block in self.blocks:
+            states = block(states, mask[:, None, None])
+        return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+
+
 class ImageEncoder(nn.Module):
     """DINOv2's last blocks. The frozen ones before them run once, in :func:`frozen_states`."""
 
@@ -56,6 +70,30 @@ class ImageEncoder(nn.Module):
 
     def forward(self, states):
         return self.blocks(states.float())[:, 0]
+
+
+class ImageBlocks(ImageEncoder):
+    """The same function in half the time on a CPU."""
+
+    def __init__(self):
+        super().__init__()
+        for block in self.blocks[:-1]:
+            block.attention.config._attn_implementation = "eager"
+        # Only the class token is used, so the last perceptron can skip the others.
+        self.blocks[-2].norm2.register_forward_pre_hook(lambda _, inputs: inputs[0][:, :1])
+
+
+@torch.no_grad()
+def frozen_tokens(ids):
+    """The states that the tuned blocks take, which are zero for padding."""
+    bert, parts = pretrained(TEXT_ENCODER), []
+    for rows in ids.split(64):
+        with torch.autocast("cpu", torch.bfloat16):
+            states = bert.embeddings(rows)
+            for block in bert.encoder.layer[:-TUNED_BLOCKS]:
+                states = block(states, (rows > 0)[:, None, None])
+        parts.append((states * (rows > 0)[..., None]).half())
+    return torch.cat(parts)
 
 
 @torch.no_grad()
@@ -99,8 +137,8 @@ def long_tail(name, train, rng):
     )
 
 
-def load(name, seed):
-    """The training, validation and test ``(x, y)`` of one long tail."""
+def load(name, seed, whole):
+    """The training, validation and test ``(x, y)`` of one long tail. Only seed 0 validates."""
     table, rng = table_of(name), np.random.default_rng(seed)
     table["y"] = np.unique(table.target, return_inverse=True)[1]
     train, test = long_tail(name, table[table.split == "train"], rng), table[table.split == "test"]
@@ -108,12 +146,25 @@ def load(name, seed):
     most = SCORED_ROWS // table.y.nunique()
     test = test.groupby("y").head(most) if name in IMAGE_SETS else test
 
-    def encoded(rows):
-        if name in IMAGE_SETS:
-            return frozen_states(rows.item.tolist()), torch.tensor(rows.y.to_numpy())
-        tokenizer = transformers.AutoTokenizer.from_pretrained(TEXT_ENCODER)
-        options = {"max_length": TOKENS, "truncation": True, "padding": "max_length"}
-        ids = tokenizer(rows.item.tolist(), return_tensors="pt", **options).input_ids
-        return ids, torch.tensor(rows.y.to_numpy())
+    validation = spare.groupby("y").head(most) if seed == 0 else spare[:1]
+    parts = train, validation, test
+    return [
+        (inputs(name, tuple(rows.item), whole), torch.tensor(rows.y.to_numpy())) for rows in parts
+    ]
 
-    return encoded(train), encoded(spare.groupby("y").head(most)), encoded(test)
+
+@lru_cache(3)  # the test rows serve every seed
+def inputs(name, items, whole):
+    if name in IMAGE_SETS:
+        return frozen_states(items)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(TEXT_ENCODER)
+    options = {"max_length": TOKENS, "truncation": True, "padding": "max_length"}
+    ids = tokenizer(list(items), return_tensors="pt", **options).input_ids
+    return ids if whole else frozen_tokens(ids)
+
+
+def encoder(name, whole):
+    """With ``whole``, all of the text encoder is trained, and no work is saved on images."""
+    if name in IMAGE_SETS:
+        return ImageEncoder() if whole else ImageBlocks()
+    return TextEncoder() if whole else TextBlocks()
