@@ -32,6 +32,7 @@ RUNS = {
     "decisions": ["calibration", "floor", "coverage", "speed", "metrics"],
     "ensembles": ["speed", "scores"],
     "runs": ["sizes", "stream", "compare", "help"],
+    "intervals": ["", "--network MLP"],
     "methods": [""],
     "questions.ranking": [""],
     "questions.outliers": [""],

@@ -32,9 +32,11 @@ INTERNAL = {
     "EmbeddingOversampling.saved",
     "Replica.adopt_seed",
     "Replica.suggest_seed",
-    "Run.calibrate",
-    "Run.evaluate",
-    "Run.evaluate_logits",
+    "Run.checked_logits",
+    "Scorer.calibrate",
+    "Scorer.scarce_action",
+    "Scorer.scores",
+    "Scorer.table_logits",
 }
 # Other overrides of a framework's methods are hooks, which the framework calls and documents.
 CALLED_BY_USERS = {"forward", "update", "plot", "set_epoch"}

@@ -1,6 +1,7 @@
 """The ``imbtrain`` command. It loads torch only once there is work to do."""
 
 import os
+import re
 import sys
 import warnings
 from argparse import SUPPRESS, Action
@@ -13,10 +14,13 @@ from jsonargparse import ArgumentParser, DefaultHelpFormatter, set_loader
 from imbtrain.cli.config import CompareConfig, FitConfig
 from imbtrain.data.options import LISTS, FileOptions
 from imbtrain.experiment.method import COMPONENTS
-from imbtrain.experiment.yaml_text import ConfigError, load_yaml
+from imbtrain.experiment.yaml_text import ConfigError, load_yaml, read_config
 
 _COMPONENT_HELP = """A part is a name or a class path, and its keys are its constructor's arguments:
 --sampler UnderSampler --sampler.ratio 0.1, or in YAML, sampler: {use: UnderSampler, ratio: 0.1}."""
+
+# A name such as x[0] in a list, which YAML takes only in quotes.
+_PLACE = re.compile(r"""([\[,] *)([^][,'"]+\[\d+\])""")
 
 
 class _Help(DefaultHelpFormatter):
@@ -97,8 +101,18 @@ def _parser() -> ArgumentParser:
     predict = command("predict", "Score and decide each row of a file.", "run path [options]")
     predict.add_argument("--out", help="A .csv or .parquet file. By default standard output.")
     predict.add_argument("--carry", nargs="+", default=[], help="Columns to copy, such as an id.")
+    predict.add_argument(
+        "--allow_drift",
+        action="store_true",
+        help="Go on although a feature has turned empty or unseen in many rows.",
+    )
     evaluate = command("evaluate", "Test a run on a labelled file.", "run path [options]")
     evaluate.add_argument("--out", help="The report's folder. By default one inside the run's.")
+    evaluate.add_argument(
+        "--allow_seen",
+        action="store_true",
+        help="Go on although the model was trained on some of the rows.",
+    )
     for own in (predict, evaluate):
         own.add_argument("run", help="The folder that fit wrote.")
         own.add_argument("path", help="The table.")
@@ -117,14 +131,16 @@ def _spelled_out(arguments: list[str]) -> list[str]:
     """
     parts = {f"--{part}" for part in COMPONENTS}
     lists = {"--methods", *(f"--data.{name}" for name in LISTS)}
-    flags = parts | lists
+    flags = parts | lists | {"--config"}
     words = [w for a in arguments for w in (a.split("=", 1) if a.split("=")[0] in flags else [a])]
     spelled = []
     for before, word in pairwise(["", *words, "--"]):
         if before == "--overwrite" and word.startswith("--") and words[0] in ("fit", "compare"):
             spelled.append("true")
-        if before in lists and not word.startswith(("[", "{")):
-            word = f"[{word}]"
+        if before == "--config":  # jsonargparse would read it in the system's encoding
+            word = read_config(word)
+        if before in lists and not word.startswith("{"):
+            word = _PLACE.sub(r'\1"\2"', word if word.startswith("[") else f"[{word}]")
         is_name = before in parts and word.replace(".", "_").isidentifier() and word != "null"
         spelled.append(f"{{use: {word}}}" if is_name else word)
     return spelled[:-1]

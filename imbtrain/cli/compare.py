@@ -1,34 +1,27 @@
 """``imbtrain compare``: several methods on the same folds."""
 
 import shlex
-import time
-from dataclasses import dataclass, fields, replace
-from functools import partial
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from safetensors.torch import load_file, save_file
-from torch import Tensor
-
 from imbtrain.cli.config import CompareConfig, FitConfig
 from imbtrain.cli.fit import bias_and_variance
+from imbtrain.cli.folds import Folds, Trial
+from imbtrain.cli.formats import number, ranged
 from imbtrain.cli.progress import say
 from imbtrain.cli.report import write_report
-from imbtrain.cli.summary import number, ranking_grid, show
+from imbtrain.cli.results import described
+from imbtrain.cli.setup import kept_apart, period
+from imbtrain.cli.summary import ranking_grid, show, show_result
 from imbtrain.data.options import DataOptions
-from imbtrain.data.source import Source
 from imbtrain.data.streaming import should_stream
 from imbtrain.data.table import suggest
 from imbtrain.ensembles.base import VALIDATION_OPTIONS
-from imbtrain.experiment.evaluation import Evaluation
-from imbtrain.experiment.fit import Fit
 from imbtrain.experiment.folder import REPORT_FILES, staged
 from imbtrain.experiment.method import Method
 from imbtrain.experiment.resolve import NOT_FOR_ENSEMBLES, resolved
-from imbtrain.functional import metrics
-from imbtrain.functional.metrics.bootstrap import Interval, bootstrap
+from imbtrain.functional.metrics.bootstrap import Interval
 
 METHOD_PARTS = ("loss", "sampler", "resampler", "callbacks", "module", "ensemble")
 PLAIN = "plain"
@@ -42,17 +35,8 @@ BUILT_IN: dict[str, dict[str, Any]] = {
     "bagging": {"ensemble": "Bagging", "optimizer": None},
     "table-model": {"ensemble": "TableModel", "network": None, "optimizer": None},
 }
+_OWN_KEYS = ("methods", "folds", "baseline")
 COMPARE_FILES = (*REPORT_FILES, "best.yaml")
-
-
-@dataclass
-class Trial:
-    """A method's evaluation on the rows that the folds held out."""
-
-    name: str
-    config: FitConfig
-    evaluation: Evaluation
-    seconds: float
 
 
 def compare(config: CompareConfig) -> None:
@@ -60,6 +44,8 @@ def compare(config: CompareConfig) -> None:
     config.check_table()
     if should_stream(config.data):
         raise ValueError("compare needs a table that fits in memory. Pass a sample of the file.")
+    if config.baseline is not None and config.baseline not in config.data.keep + config.data.drop:
+        config.data = replace(config.data, drop=[*config.data.drop, config.baseline])
     out = config.output_folder("-compare")
     with staged(out, COMPARE_FILES, config.overwrite) as stage:
         folds = Folds(config)
@@ -69,6 +55,9 @@ def compare(config: CompareConfig) -> None:
             say("data.test_path is kept unseen, for the fit that follows.")
         for note in folds.schema.notes:
             say(note)
+        current = (
+            None if config.baseline is None else folds.baseline(config.baseline, config.decision)
+        )
         trials, failures = [], {}
         for name, settings in _methods(config, folds).items():
             try:
@@ -78,14 +67,18 @@ def compare(config: CompareConfig) -> None:
                 say(f"{name} failed: {failures[name]}")
         if not trials:
             raise ValueError(f"Every method failed. The first: {next(iter(failures.values()))}")
-        methods = sorted(map(folds.figures, trials), key=lambda method: method["cost"][0])
         by_name = {trial.name: trial for trial in trials}
-        best = by_name[methods[0]["name"]]
-        notes = [
-            f"{name} failed: {why}" for name, why in failures.items()
-        ] + best.evaluation.caveats()
-        figures = best.evaluation.figures() | _verdict(best, by_name, folds)
-        figures |= {"methods": methods, "failed": failures, "notes": folds.schema.notes + notes}
+        methods = [trial.figures() for trial in (*trials, current) if trial]
+        methods.sort(key=lambda method: method["cost"][0])
+        best = next(by_name[method["name"]] for method in methods if method["name"] in by_name)
+        assert best.config
+        notes = [f"{name} failed: {why}" for name, why in failures.items()]
+        figures = described(
+            best.run, best.evaluation, None, _split(folds), folds.schema.notes + notes
+        )
+        totals, verdict = figures["summary"], _verdict(best, by_name, current, folds)
+        figures |= verdict | {"summary": f"{verdict['summary']} {totals}", "leader": best.name}
+        figures |= {"methods": methods, "failed": failures, "importance": best.importance}
         if config.bias_variance:
             figures["bias_variance"] = bias_and_variance(best.config, folds.source)
         title = f"Methods on {Path(str(config.data.path)).name}"
@@ -93,80 +86,8 @@ def compare(config: CompareConfig) -> None:
         winner = replace(best.config, bias_variance=0).as_yaml()
         (stage / "result" / "best.yaml").write_text(winner, encoding="utf-8")
     use = f"To train the leader: imbtrain fit --config {shlex.quote(str(out / 'best.yaml'))}"
-    show(ranking_grid(methods), figures["summary"], *notes, f"Wrote {out / 'report.html'}.", use)
-
-
-class Folds:
-    """The folds that all methods share, and the rows that they hold out."""
-
-    def __init__(self, config: CompareConfig) -> None:
-        self.source = source = Source.read(config.data.path, config.data, config.costs, config.seed)
-        self.splits, self.seed = source.folds(config.folds), config.seed
-        rows = np.concatenate([held for _, held in self.splits])
-        # It prices the pooled rows. Each fold trains on an encoding of its own.
-        pooled = source.split(self.splits[0][0], rows, validate=False)
-        assert pooled.test
-        self.schema, self.held = pooled.schema, replace(pooled.test, x=torch.empty(0))
-        assert self.held.costs
-        self.costs = self.held.costs
-
-    def run(self, name: str, config: FitConfig, workspace: Path) -> Trial:
-        parts = []
-        for index in range(len(self.splits)):
-            file = (
-                workspace / config.fingerprint() / f"{index + 1}-of-{len(self.splits)}.safetensors"
-            )
-            kept = file.exists()
-            if not kept:
-                self._train_fold(config, index, file)
-            parts.append(load_file(file))
-            say(f"{name}: fold {index + 1} of {len(self.splits)}" + " (done earlier)" * kept)
-        joined = {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
-        held, calibrated = self.held, bool(joined["calibrated"].all())
-        scores, actions = joined["scores"], joined["actions"]
-        evaluation = Evaluation(
-            self.schema, held.y, self.costs, held.weights, scores, actions, calibrated
-        )
-        return Trial(name, config, evaluation, joined["seconds"].sum().item())
-
-    def figures(self, trial: Trial) -> dict[str, Any]:
-        evaluation = trial.evaluation
-        return {
-            "name": trial.name,
-            "cost": list(self.cost(trial)),
-            "ap": list(self._interval(metrics.average_precision, evaluation.scores, resamples=200)),
-            "savings": evaluation.figures()["decisions"]["savings"],
-            "seconds": trial.seconds,
-        }
-
-    def cost(self, trial: Trial, **options: Any) -> Interval:
-        cost = partial(metrics.mean_cost, costs=self.costs)
-        return self._interval(cost, trial.evaluation.actions, **options)
-
-    def _interval(self, metric: Any, scores: Tensor, **options: Any) -> Interval:
-        generator = torch.Generator().manual_seed(self.seed)
-        options |= {
-            "weights": self.held.weights,
-            "groups": self.held.groups,
-            "generator": generator,
-        }
-        return bootstrap(metric, scores, self.held.y, **options)
-
-    def _train_fold(self, config: FitConfig, index: int, file: Path) -> None:
-        splits = self.source.split(*self.splits[index], not config.ensemble)
-        assert splits.test
-        start = time.perf_counter()
-        run = Fit(config, config.seed, file.with_suffix("")).on(splits)
-        evaluation = run.evaluate(splits.test, splits.test_table)
-        result = {
-            "scores": evaluation.scores.contiguous(),
-            "actions": evaluation.actions,
-            "calibrated": torch.tensor([evaluation.calibrated]),
-            "seconds": torch.tensor([time.perf_counter() - start]),
-        }
-        file.parent.mkdir(parents=True, exist_ok=True)
-        save_file(result, file.with_suffix(".draft"))
-        file.with_suffix(".draft").replace(file)
+    show_result(figures, ranking_grid(methods))
+    show(*notes, f"Wrote {out / 'report.html'}.", use)
 
 
 def _methods(config: CompareConfig, folds: Folds) -> dict[str, dict[str, Any]]:
@@ -189,7 +110,7 @@ def _methods(config: CompareConfig, folds: Folds) -> dict[str, dict[str, Any]]:
 
 
 def _configured(config: CompareConfig, settings: dict[str, Any]) -> FitConfig:
-    shared = {k: v for k, v in vars(config).items() if k not in ("methods", "folds", *METHOD_PARTS)}
+    shared = {k: v for k, v in vars(config).items() if k not in (*_OWN_KEYS, *METHOD_PARTS)}
     method = FitConfig(**shared | settings)
     if not method.named("network", *METHOD_PARTS):
         method.network = "MLP"
@@ -206,18 +127,46 @@ def _configured(config: CompareConfig, settings: dict[str, Any]) -> FitConfig:
     return resolved(method, method.data)
 
 
-def _verdict(best: Trial, trials: dict[str, Trial], folds: Folds) -> dict[str, Any]:
-    """Whether the leader really costs less than plain training."""
-    if best.name == PLAIN or PLAIN not in trials:
-        unmeasured = f"{best.name} leads, but plain training failed, so it has no baseline."
-        summary = "No method costs less than plain training." if PLAIN in trials else unmeasured
-        return {"summary": summary, "clear": False}
-    # The leader was picked from several, so the interval is widened for their number.
-    confidence = 1 - 0.05 / (len(trials) - 1)
-    plain = trials[PLAIN].evaluation.actions
-    gap = folds.cost(best, baseline=plain, confidence=confidence, resamples=3000)
-    saved = f"{number(-gap.value)} a row ({number(-gap.high)} to {number(-gap.low)})"
-    summary = f"{best.name} leads, and costs less than plain training by {saved}."
-    if gap.high >= 0:
-        summary = f"{best.name} leads, but cannot be told from plain training: it saves {saved}."
-    return {"summary": summary, "clear": gap.high < 0, "against_plain": list(gap)}
+def _split(folds: Folds) -> str:
+    schema, count = folds.schema, len(folds.splits)
+    how = (
+        "drawn within each class"
+        if schema.options.time is None
+        else "of time, each after its training rows"
+    )
+    return (
+        f"{len(folds.held):,} rows{period(schema, folds.held)}, each held out by one of {count} "
+        f"folds {how}.{kept_apart(schema)}"
+    )
+
+
+def _verdict(
+    best: Trial, trials: dict[str, Trial], current: Trial | None, folds: Folds
+) -> dict[str, Any]:
+    """Whether the leader really costs less than plain training, and than the user's scores."""
+
+    def against(other: Trial, name: str, choices: int) -> tuple[str, Interval]:
+        # The leader was picked from several, so the interval is widened for their number.
+        gap = folds.cost_gap(best, other, 1 - 0.05 / choices)
+        if gap.low > 0:
+            return f"costs more than {name} by {ranged(gap.value, gap[1:], number)} a row", gap
+        saved = ranged(-gap.value, (-gap.high, -gap.low), number)
+        if gap.high < 0:
+            return f"costs less than {name} by {saved} a row", gap
+        return f"cannot be told from {name}: it saves {saved} a row", gap
+
+    verdict: dict[str, Any] = {
+        "summary": "No method costs less than plain training.",
+        "clear": False,
+    }
+    if PLAIN not in trials:
+        verdict["summary"] = f"{best.name} leads, but plain training failed, so it has no baseline."
+    elif best.name != PLAIN:
+        words, gap = against(trials[PLAIN], "plain training", len(trials) - 1)
+        summary = f"{best.name} leads, {'and' if gap.high < 0 else 'but'} {words}."
+        verdict = {"summary": summary, "clear": gap.high < 0, "against_plain": list(gap)}
+    if current:
+        words, gap = against(current, "your scores", len(trials))
+        verdict["summary"] += f" The leader {words}."
+        verdict["against_baseline"] = list(gap)
+    return verdict

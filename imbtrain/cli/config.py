@@ -6,7 +6,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from imbtrain.data.options import CostOptions, DataOptions
+from imbtrain.data.options import CostOptions, DataOptions, Name
 from imbtrain.experiment.folder import RUN_FILES
 from imbtrain.experiment.method import Component, Method
 from imbtrain.experiment.yaml_text import dump_yaml
@@ -22,6 +22,7 @@ class Experiment(Method):
         seed: Fixes the splits, the starting weights and every draw.
         out: The folder to write. By default a new one under runs/.
         overwrite: Replace an earlier result in that folder.
+        refit: After the test, train on the test rows too. By default true, but for one network.
         bias_variance: Retrain this many times to split the error into bias and variance.
     """
 
@@ -30,6 +31,7 @@ class Experiment(Method):
     seed: int = 0
     out: str | None = None
     overwrite: bool = False
+    refit: bool | None = None
     bias_variance: int = 0
 
     def as_yaml(self) -> str:
@@ -38,6 +40,7 @@ class Experiment(Method):
     def fingerprint(self) -> str:
         """Differs whenever the settings or the data files do."""
         files = [Path(path).expanduser() for path in self.data.paths]
+        files += sorted(inner for folder in files for inner in folder.rglob("*"))
         stamps = [(f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file()]
         return sha256(f"{self.as_yaml()}{stamps}".encode()).hexdigest()[:16]
 
@@ -80,7 +83,9 @@ class CompareConfig(Experiment):
     Args:
         methods: Names of built-in methods, or a mapping from a name to its settings.
         folds: The number of folds.
+        baseline: A column of the scores that you use today, to rank beside the methods.
     """
 
     methods: list[str] | dict[str, dict[str, Any] | None] | None = None
     folds: int = 5
+    baseline: Name | None = None

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +13,30 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from imbtrain.cli.config import Experiment, FitConfig
+from imbtrain.cli.formats import percent
 from imbtrain.cli.progress import say
 from imbtrain.cli.report import write_report
+from imbtrain.cli.results import described
+from imbtrain.cli.setup import split_of
 from imbtrain.cli.show_steps import ShowSteps
-from imbtrain.cli.summary import scores_grid, sentence, show
+from imbtrain.cli.summary import Figures, show_result
 from imbtrain.data.options import changed
-from imbtrain.data.source import Source, Splits
+from imbtrain.data.source import Source
+from imbtrain.data.splits import Splits
 from imbtrain.data.streaming import StreamSource, should_stream
 from imbtrain.ensembles import decompose_error
 from imbtrain.experiment.components import build
+from imbtrain.experiment.evaluation.figures import Evaluation
 from imbtrain.experiment.fit import Fit
 from imbtrain.experiment.folder import RUN_FILES, is_first_process, staged
 from imbtrain.experiment.own_data import fit_on_datamodule
 from imbtrain.experiment.resolve import resolved
+from imbtrain.experiment.run import Run
 from imbtrain.experiment.store import write_run
 from imbtrain.seeding import seeded_globally
+from imbtrain.training.fit import is_intact
+
+Result = tuple[Run, Evaluation | None, Figures]
 
 
 def fit(config: FitConfig) -> None:
@@ -43,42 +53,67 @@ def fit(config: FitConfig) -> None:
         config.check_one_device("bias_variance")
         if streamed or not (data.test_size or data.test_path):
             raise ValueError("bias_variance needs test rows, and a table that fits in memory.")
+    if config.refit and (config.datamodule or streamed):
+        raise ValueError("refit needs a table that fits in memory. Leave it out.")
     out = config.output_folder()
     with staged(out, RUN_FILES, config.overwrite) as stage, _resumable(stage, config) as folder:
         training = Fit(config, config.seed, folder, [ShowSteps()])
-        if config.datamodule:
-            with seeded_globally(config.seed):
-                own = build(config.datamodule, "datamodule")
-                run, evaluation = fit_on_datamodule(training, own, config.costs)
-        else:
-            reading = data, config.costs, config.seed
-            source = StreamSource(*reading) if streamed else Source.read(data.path, *reading)
-            splits = source.splits(validate=not config.ensemble)
-            for line in (_described(splits), *splits.schema.notes):
-                say(line)
-            run = training.on(splits)
-            evaluation = run.evaluate(splits.test, splits.test_table) if splits.test else None
+        train = _on_datamodule if config.datamodule else partial(_on_table, streamed=streamed)
+        run, evaluation, figures = train(config, training)
         if not is_first_process():
             return
         run.config = config.as_yaml()
         write_run(run.stored(), stage / "result")
         if evaluation:
-            figures, notes = evaluation.figures(), run.schema.notes + evaluation.caveats()
-            figures |= {"summary": sentence(figures), "notes": notes}
-            if config.bias_variance:
-                assert isinstance(source, Source)
-                figures["bias_variance"] = bias_and_variance(config, source)
             write_report(stage / "result", f"Test result of {out.name}", figures, evaluation)
     if evaluation:
-        show(scores_grid(figures), figures["summary"], *evaluation.caveats())
+        show_result(figures)
     print(f"Saved the run in {out}" + (", with report.html." if evaluation else ". No test rows."))
+
+
+def _on_datamodule(config: FitConfig, training: Fit) -> Result:
+    assert config.datamodule
+    with seeded_globally(config.seed):
+        own = build(config.datamodule, "datamodule")
+        run, evaluation = fit_on_datamodule(training, own, config.costs)
+    split = "Those of the datamodule's test loader."
+    return run, evaluation, described(run, evaluation, None, split, []) if evaluation else {}
+
+
+def _on_table(config: FitConfig, training: Fit, streamed: bool) -> Result:
+    """Measure a model on test rows, and then train the one to save on those too."""
+    reading, validate = (config.data, config.costs, config.seed), not config.ensemble
+    source = StreamSource(*reading) if streamed else Source.read(config.data.path, *reading)
+    splits = source.splits(validate=validate)
+    schema = splits.schema
+    for line in (_described(splits), *schema.notes):
+        say(line)
+    run, evaluation = training.measured(splits)
+    if not evaluation:
+        return run, None, {}
+    figures = described(
+        run, evaluation, splits.tables.test, split_of(schema, splits.tables), schema.notes
+    )
+    del splits  # before the next fit encodes the rows again
+    saved = "The measured one."
+    if isinstance(source, Source):
+        if config.bias_variance:
+            figures["bias_variance"] = bias_and_variance(config, source)
+        if (not validate if config.refit is None else config.refit) and not config.data.test_path:
+            say(f"Training the model to save on all {len(source.all):,} rows.")
+            folder = training.checkpoints and training.checkpoints / "refit"
+            run = replace(training, checkpoints=folder).on(source.whole(validate=validate))
+            run.schema.usual_gaps |= schema.usual_gaps
+            saved = f"Trained again on all {len(source.all):,} rows, the test rows included."
+    figures["setup"]["Saved model"] = saved
+    return run, evaluation, figures
 
 
 @contextmanager
 def _resumable(stage: Path, config: Experiment) -> Iterator[Path]:
     """The folder for this config's checkpoints, which are of no use once the config is refused."""
     folder = stage / "work" / config.fingerprint()
-    if any(folder.glob("*.ckpt")):
+    if any(map(is_intact, folder.glob("*.ckpt"))):
         say("Resuming the interrupted training.")
     try:
         yield folder
@@ -94,13 +129,13 @@ def _described(splits: Splits) -> str:
     classes = f"The positive class is {names[1]!r}" if len(names) == 2 else f"{len(names)} classes"
     share = (totals[1] if len(names) == 2 else totals.min()) / totals.sum()
     which = "" if len(names) == 2 else "the rarest "
-    return f"Rows: {sizes}. {classes} ({which}{100 * share:.3g}%)."
+    return f"Rows: {sizes}. {classes} ({which}{percent(float(share))})."
 
 
 def bias_and_variance(config: Experiment, source: Source) -> dict[str, Any]:
     """Retrain on resampled training rows, and split the error on the test rows."""
     pool, test = source.test_split()
-    if test is None:
+    if test is None and not config.data.test_path:
         raise ValueError("bias_variance needs test rows. Set data.test_size above 0.")
     held = source.split(pool, test, validate=False).test
     assert held
@@ -108,9 +143,8 @@ def bias_and_variance(config: Experiment, source: Source) -> dict[str, Any]:
     def probabilities(rows: NDArray[np.intp]) -> Tensor:
         splits = source.split(pool[rows], test, validate=not config.ensemble)
         assert splits.test
-        return (
-            Fit(replace(config, decision=None), config.seed).on(splits).evaluate(splits.test).scores
-        )
+        run = Fit(replace(config, decision=None), config.seed).on(splits)
+        return run.scores(run.logits(splits.test.x))
 
     say(f"Retraining {config.bias_variance} times for bias and variance.")
     parts = decompose_error(

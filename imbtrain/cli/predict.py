@@ -15,9 +15,10 @@ import pyarrow.parquet as pq
 
 from imbtrain.cli.progress import say, spinner
 from imbtrain.data.options import FileOptions, Name
-from imbtrain.data.reading.files import check_reading, is_parquet
-from imbtrain.data.source import unlabelled_note
-from imbtrain.experiment.evaluation import caveats
+from imbtrain.data.reading.files import check_reading
+from imbtrain.data.reading.parquet import is_parquet
+from imbtrain.experiment.evaluation.decided import caveats
+from imbtrain.experiment.evaluation.testing import on_table
 from imbtrain.experiment.folder import REPORT_FILES, staged
 from imbtrain.experiment.run import Run, load_run
 
@@ -33,13 +34,14 @@ def predict(
     data: FileOptions,
     overwrite: bool,
     trust: bool,
+    allow_drift: bool,
 ) -> None:
     """Write one row for each row of ``path``, to ``out`` or to standard output."""
     target = None if out is None else _checked_target(Path(out).expanduser(), path, overwrite)
     check_reading(data, [path])
     loaded = _for_tables(run, trust)
     chunks: Iterator[pa.Table] = map(
-        _as_arrow, loaded.predict_chunks(path, carry=carry, options=data)
+        _as_arrow, loaded.predict_chunks(path, carry=carry, options=data, allow_drift=allow_drift)
     )
     if target is None:
         _write_csv(chunks, sys.stdout.buffer)
@@ -57,22 +59,31 @@ def predict(
 
 
 def evaluate(
-    run: str, path: str, out: str | None, data: FileOptions, overwrite: bool, trust: bool
+    run: str,
+    path: str,
+    out: str | None,
+    data: FileOptions,
+    overwrite: bool,
+    trust: bool,
+    allow_seen: bool,
 ) -> None:
     """Score a run on the labelled rows of ``path``, and write a report."""
     # matplotlib is slow to import, and predict does not need it.
     from imbtrain.cli.report import write_report
-    from imbtrain.cli.summary import scores_grid, sentence, show
+    from imbtrain.cli.results import described
+    from imbtrain.cli.setup import period
+    from imbtrain.cli.summary import show, show_result
 
     check_reading(data, [path])
     loaded, name = _for_tables(run, trust), Path(path).name
     folder = Path(out).expanduser() if out else Path(run, f"evaluation-{Path(path).stem}")
     with staged(folder, REPORT_FILES, overwrite) as stage:
-        evaluation, unlabelled = loaded.outcome_of_file(path, data)
-        figures, notes = evaluation.figures(), unlabelled_note(unlabelled) + evaluation.caveats()
-        figures |= {"summary": sentence(figures), "notes": notes}
+        evaluation, rows, notes = on_table(loaded, loaded.schema.read_table(path, data), allow_seen)
+        split = f"{len(rows):,} rows of {name}{period(loaded.schema, rows)}."
+        figures = described(loaded, evaluation, rows, split, notes)
         write_report(stage / "result", f"{Path(run).resolve().name} on {name}", figures, evaluation)
-    show(scores_grid(figures), figures["summary"], *notes, f"Wrote {folder / 'report.html'}.")
+    show_result(figures)
+    show(*notes, f"Wrote {folder / 'report.html'}.")
 
 
 def _for_tables(folder: str, trust: bool) -> Run:
@@ -86,7 +97,7 @@ def _for_tables(folder: str, trust: bool) -> Run:
 
 
 def _checked_target(target: Path, source: str, overwrite: bool) -> Path:
-    if not (is_parquet(target) or target.suffix.lower() == ".csv"):
+    if target.is_dir() or not (is_parquet(target) or target.suffix.lower() == ".csv"):
         raise ValueError(f"--out {target} is not a .csv or .parquet file. Name it as one.")
     if target.exists() and Path(source).expanduser().resolve() == target.resolve():
         raise ValueError(f"--out {target} is the input file. Choose another name.")

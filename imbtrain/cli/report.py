@@ -12,29 +12,34 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from imbtrain.cli.summary import Figures, Grid, number, scores_grid
-from imbtrain.experiment.evaluation import Evaluation
+from imbtrain.cli import formats, summary
+from imbtrain.cli.summary import Figures, Grid
+from imbtrain.experiment.evaluation.figures import Evaluation
 from imbtrain.experiment.folder import write_json
 from imbtrain.metrics import plots
 
-_MOST_CLASSES_SHOWN = 30
+_MOST_CLASSES_SHOWN, _MOST_COLUMNS_SHOWN = 30, 12
 
 
 def write_report(
     folder: Path, title: str, figures: Figures, evaluation: Evaluation, ranking: Grid | None = None
 ) -> None:
-    """``figures`` are those of ``evaluation``, with a ``summary`` and ``notes``."""
+    """``figures`` are those of ``evaluation``, with a ``summary``, ``setup`` and ``notes``."""
     write_json(folder / "metrics.json", figures)
     schema = evaluation.schema
     page = Environment(
         loader=PackageLoader("imbtrain.cli", "."), autoescape=True, undefined=StrictUndefined
     )
-    page.filters["number"] = number
+    page.filters |= {"number": formats.number, "count": formats.count}
     html = page.get_template("report.html").render(
         title=title,
         figures=figures,
         ranking=ranking,
-        scores=scores_grid(figures),
+        totals=summary.totals_grid(figures),
+        scores=summary.scores_grid(figures),
+        by_class=summary.classes_grid(figures),
+        by_size=summary.sizes_grid(figures),
+        importance=summary.importance_grid(figures, _MOST_COLUMNS_SHOWN),
         charts=_charts(evaluation),
         classes=schema.classes.names[:_MOST_CLASSES_SHOWN],
         actions=list(schema.costs.actions)[: _MOST_CLASSES_SHOWN + 5],
@@ -65,7 +70,8 @@ def _charts(evaluation: Evaluation) -> dict[str, str]:
 
 
 def _as_image(draw: Callable[..., Any], evaluation: Evaluation) -> str:
-    figure, svg = Figure(figsize=(4.6, 3.6), layout="constrained"), BytesIO()
+    height = 3.6 if len(evaluation.schema.classes) <= 3 else 5  # with the legend below
+    figure, svg = Figure(figsize=(4.6, height), layout="constrained"), BytesIO()
     draw(evaluation.scores, evaluation.labels, weights=evaluation.weights, ax=figure.subplots())
     # The browser draws the text, so it needs no font here that covers every class name.
     with rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():

@@ -6,6 +6,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from imbtrain.cli.formats import count, number, percent, ranged, span
+
 Figures = dict[str, Any]
 
 
@@ -14,65 +16,127 @@ class Grid(NamedTuple):
     rows: list[list[str]]
 
 
-def number(value: float | None) -> str:
-    """A figure to about three digits."""
-    if value is None:
-        return "-"
-    if abs(value) >= 100:
-        return f"{value:,.{int(abs(value) < 1000)}f}"
-    return f"{value:.3f}" if abs(value) >= 0.01 else f"{value:.3g}"
-
-
 def sentence(figures: Figures) -> str:
-    """The result of a run on labelled rows."""
-    ours, argmax, positive = figures["decisions"], figures["argmax"], figures["positive"]
-    text = f"On {figures['rows']:,} rows, the decisions cost {number(ours['cost'])} a row"
-    if figures["calibrated"]:
-        text += f", against {number(argmax['cost'])} for plain argmax"
-    if ours["recall"] is None:
+    """The result of a run on labelled rows, as totals."""
+    totals, positive = figures["totals"], figures["positive"]
+    rows = f"{figures['rows']:,} rows"
+    if count(figures["real_life_rows"]) != count(figures["rows"]):
+        rows += f" that stand for {count(figures['real_life_rows'])}"
+    cases = "cases of the rarer classes" if positive is None else f"cases of {positive!r}"
+    text = (
+        f"On {rows}, {count(totals['alerts'])} alerts catch {count(totals['caught'])} of "
+        f"{count(totals['cases'])} {cases}"
+    )
+    if positive is None:
+        text += f". The mean recall of the classes is {percent(figures['decisions']['recall'])}"
+    if not figures["priced"]:
         return text + "."
-    found = "each class on average" if positive is None else f"class {positive!r}"
-    return f"{text}, and find {ours['recall']:.0%} of {found}."
-
-
-def scores_grid(figures: Figures) -> Grid:
-    sides = {"Decisions": figures["decisions"]}
-    if figures["calibrated"]:
-        sides["Plain argmax"] = figures["argmax"]
-    names = {
-        "recall": "Recall",
-        "precision": "Precision",
-        "cost": "Cost a row",
-        "savings": "Savings",
-    }
-    rows = [[name, *(number(side[key]) for side in sides.values())] for key, name in names.items()]
-    ranking = f"Average precision (chance {number(figures['ap_chance'])})"
-    return Grid(["", *sides], [[ranking, *[number(figures["ap"])] * len(sides)], *rows])
-
-
-def ranking_grid(methods: list[Figures]) -> Grid:
-    def spread(values: list[float]) -> str:
-        return "{} ({} to {})".format(*map(number, values))
-
-    rows = [
-        [m["name"], spread(m["cost"]), spread(m["ap"]), number(m["savings"]), f"{m['seconds']:.1f}"]
-        for m in methods
-    ]
-    return Grid(
-        ["Method", "Cost a row (95%)", "Average precision (95%)", "Savings", "Seconds"], rows
+    saved = totals["saved"]
+    return (
+        f"{text}. That costs {number(totals['total_cost'])}, against "
+        f"{number(totals['cost_of_nothing'])} for doing nothing, which "
+        f"{'saves' if saved >= 0 else 'loses'} {number(abs(saved))}."
     )
 
 
-def show(grid: Grid, *lines: str) -> None:
-    """Print a table, then ``lines``, on standard output."""
+def totals_grid(figures: Figures) -> Grid:
+    shown = {"alerts": ("Alerts", count), "caught": ("Cases caught", count)}
+    if figures["priced"]:
+        shown["saved"] = "Saved against doing nothing", number
+    values, ends = figures["totals"], figures["intervals"]["totals"]
+    rows = [[name, form(values[key]), span(ends[key], form)] for key, (name, form) in shown.items()]
+    return Grid(["", "Total", "On as many fresh rows (95%)"], rows)
+
+
+def scores_grid(figures: Figures) -> Grid:
+    sides = {"decisions": "Decisions (95% interval)"}
+    if figures["calibrated"]:
+        sides["argmax"] = "Plain argmax (likeliest class)"
+    shown = {
+        "recall": ("Recall: cases caught", percent),
+        "precision": ("Precision: alerts that are right", percent),
+        "cost": ("Cost a row", number),
+        "savings": ("Savings against the best constant action", percent),
+    }
+    ends = figures["intervals"]
+    rows = [
+        [name, *(ranged(figures[side][key], ends[side][key], form) for side in sides)]
+        for key, (name, form) in shown.items()
+    ]
+    ranking = f"Average precision (by chance {number(figures['ap_chance'])})"
+    rows.append([ranking, ranged(figures["ap"], ends["ap"], number), ""][: len(sides) + 1])
+    return Grid(["", *sides.values()], rows)
+
+
+def classes_grid(figures: Figures) -> Grid:
+    header = ["Class", "Rows", "Share", "Recall (95% interval)", "Mean probability"]
+    rows = [
+        [
+            name,
+            count(own["rows"]),
+            percent(own["share"]),
+            ranged(own["recall"], own["recall_interval"], percent),
+            percent(own.get("mean_probability")),
+        ]
+        for name, own in figures["classes"].items()
+    ]
+    width = len(header) - (not figures["calibrated"])
+    return Grid(header[:width], [row[:width] for row in rows])
+
+
+def sizes_grid(figures: Figures) -> Grid:
+    rows = [
+        [
+            f"The {len(band['classes'])} {which} classes",
+            span(band["training_rows"], count),
+            ranged(band["recall"], band["interval"], percent),
+        ]
+        for which, band in zip(
+            ("largest", "middle", "smallest"), figures["by_class_size"], strict=False
+        )
+    ]
+    return Grid(["Class size", "Training rows each", "Mean recall (95% interval)"], rows)
+
+
+def importance_grid(figures: Figures, most: int) -> Grid:
+    shares = list(figures.get("importance", {}).items())[:most]
+    rows = [[name, f"{share:.0%}"] for name, share in shares if share >= 0.005]
+    return Grid(["Columns that matter most", "Share of the model's skill"], rows)
+
+
+def ranking_grid(methods: list[Figures]) -> Grid:
+    rows = [
+        [
+            method["name"],
+            ranged(method["cost"][0], method["cost"][1:], number),
+            ranged(method["savings"], method["savings_interval"], percent),
+            ranged(method["ap"][0], method["ap"][1:], number),
+            number(method["seconds"]),
+        ]
+        for method in methods
+    ]
+    scores = (f"{name} (95% interval)" for name in ("Cost a row", "Savings", "Average precision"))
+    return Grid(["Method", *scores, "Seconds"], rows)
+
+
+def show_result(figures: Figures, ranking: Grid | None = None) -> None:
+    grids = totals_grid(figures), ranking or scores_grid(figures), sizes_grid(figures)
+    facts = (f"{topic}: {fact}" for topic, fact in figures["setup"].items())
+    show(figures["summary"], *grids, importance_grid(figures, 5), *facts)
+
+
+def show(*parts: Grid | str) -> None:
+    """Print lines and tables on standard output. A table with no rows is left out."""
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 200
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for position, title in enumerate(grid.header):
-        table.add_column(title, justify="right" if position else "left")
-    for row in grid.rows:
-        table.add_row(*row)
-    console.print(table)
-    for line in lines:
-        console.print(line, soft_wrap=True)
+    for part in parts:
+        if isinstance(part, str):
+            console.print(part, soft_wrap=True)
+        elif part.rows:
+            table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+            for position, title in enumerate(part.header):
+                table.add_column(title, justify="right" if position else "left")
+            for row in part.rows:
+                table.add_row(*row)
+            console.print(table)

@@ -1,16 +1,22 @@
 """Class names, and the index that each stands for."""
 
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from imbtrain.data.options import DataOptions
+from imbtrain.data.options import DataOptions, FileOptions
 from imbtrain.data.table import Table, suggest
-from imbtrain.data.values import MISSING, Column, key_of, tidy
+from imbtrain.data.values import BOOLEANS, MISSING, Column, key_of, tidy, value_of
 
 MAX_CLASSES = 1_000
+# Such a name is a second sign, beside its size, that a class is the common one.
+_ORDINARY = re.compile(
+    r"0|-1|[nf]|no[nt]?\W.*|none|ok|fine|good|honest|legit.*|genuine|normal|healthy|benign|negative"
+)
 _MIN_ROWS = 3  # one each to train, validate and test on
 
 
@@ -20,22 +26,29 @@ class Classes:
 
     Attributes:
         merges_others: Whether class 0 stands for every label but the positive one.
+        exact: Whether labels are compared as they are spelled.
     """
 
     names: list[str]
     merges_others: bool = False
+    exact: bool = False
 
     @classmethod
-    def fit(cls, counts: pd.DataFrame, options: DataOptions) -> "Classes":
-        """From :func:`count_labels`."""
-        spellings, target, positive = counts["rows"], str(options.target), options.positive
+    def fit(cls, counts: pd.DataFrame, options: DataOptions, is_text: bool) -> "Classes":
+        """From :func:`count_labels`, of a table whose cells may all have been text."""
+        target, positive, exact = str(options.target), options.positive, bool(options.exact_labels)
+        key, absent = _keying(exact), _absent(options, exact)
+        if options.exact_labels is None:
+            _check_spellings(counts.index, options, is_text)
+        counts = counts.loc[[name for name in counts.index if key(name) not in absent]]
+        spellings = counts["rows"]
         if len(spellings) > 10 * MAX_CLASSES:
             raise _not_classes(target, len(spellings))
         ranked = spellings.sort_index().sort_values(ascending=False, kind="stable")
-        totals = counts.groupby(key_of).sum()
+        totals = counts.groupby(key).sum()
         totals = totals.loc[sorted(totals.index, key=_natural_order)]
         sizes = totals["rows"]
-        commonest = {key_of(name): tidy(name) for name in reversed(ranked.index)}
+        commonest = {key(name): tidy(name) for name in reversed(ranked.index)}
         names = [commonest[key] for key in sizes.index]
         if len(names) < 2:
             found = f"only the class {names[0]!r}" if names else "no labels"
@@ -50,11 +63,11 @@ class Classes:
                     f"The target {target!r} has two classes and a stray label, "
                     f"{commonest[sizes.idxmin()]!r}. Correct it, or set data.positive."
                 )
-            return cls(names)
+            return cls(names, exact=exact)
         if positive is None:
-            chosen = cls(names).rarer(totals["weight"], options)
+            chosen = cls(names, exact=exact).rarer(totals["weight"], options)
         else:
-            chosen = cls(names).index(positive, "data.positive")
+            chosen = cls(names, exact=exact).index(positive, "data.positive")
         fewest = min(sizes.iloc[chosen], sizes.sum() - sizes.iloc[chosen])
         if fewest < _MIN_ROWS:
             raise ValueError(
@@ -62,26 +75,25 @@ class Classes:
                 f"needs at least {_MIN_ROWS}, and many more for a useful model."
             )
         if len(names) > 2:
-            return cls([f"not {names[chosen]}", names[chosen]], merges_others=True)
-        return cls([names[1 - chosen], names[chosen]])
+            return cls([f"not {names[chosen]}", names[chosen]], merges_others=True, exact=exact)
+        return cls([names[1 - chosen], names[chosen]], exact=exact)
 
     def __len__(self) -> int:
         return len(self.names)
 
     def index(self, name: object, role: str) -> int:
         """The index of the class ``name``, which the setting ``role`` asked for."""
-        keys = list(map(key_of, self.names))
-        if key_of(name) not in keys:
-            raise ValueError(
-                f"There is no class {str(name)!r} ({role}). {suggest(name, self.names)}"
-            )
-        return keys.index(key_of(name))
+        for key in (tidy, key_of):
+            if (keys := list(map(key, self.names))).count(key(name)) == 1:
+                return keys.index(key(name))
+        raise ValueError(f"There is no class {str(name)!r} ({role}). {suggest(name, self.names)}")
 
     def encode(self, column: Column) -> NDArray[np.int64]:
         """Each row's class index, or -1 where it has no label."""
-        labelled = column.keys.notna().to_numpy()
-        keys = column.keys.cat.set_categories(list(map(key_of, self.names)))
-        labels = keys.cat.codes.to_numpy(np.int64)
+        key = _keying(self.exact)
+        if self.exact:
+            column.keys = column.keyed(key, _absent(column.options, True) - set(self.names))
+        labelled, labels = column.keys.notna().to_numpy(), column.places(list(map(key, self.names)))
         unknown = labelled & (labels < 0)
         if unknown.any() and not self.merges_others:
             raise column.refuse(
@@ -89,25 +101,25 @@ class Classes:
                 f"one of the classes {self.names[:30]}",
                 "Correct or remove such rows.",
             )
-        labels = np.where(unknown, 0, labels)
-        for index, name in enumerate(self.names):
-            if key_of(name) in MISSING:  # such as NA, which an estimator's labels may hold
-                labels[(column.cells == name).to_numpy(bool, na_value=False)] = index
-        return labels
+        return np.where(unknown, 0, labels)
 
     def rarer(self, weights: pd.Series, options: DataOptions) -> int:
         """Which of two classes is the rarer in real life, from their total weights by key."""
         if isinstance(options.true_rate, dict) and options.true_rate:
             name, rate = next(iter(options.true_rate.items()))
             return self.index(name, "data.true_rate") ^ (rate > 0.5)
-        # A log that was downsampled to near balance no longer shows which class is rare.
-        clear = 0.5 if options.true_rate else 0.9
-        if weights.min() < clear * weights.max():
-            return int(weights.argmin())
-        if "1" in weights.index:
-            return list(weights.index).index("1")
+        keys, rarest = list(weights.index), int(weights.argmin())
+        ordinary = [bool(_ORDINARY.fullmatch(key_of(name))) for name in self.names]
+        ratio = weights.min() / weights.max()
+        if not options.true_rate:
+            if ratio < 0.9:
+                return rarest
+        elif not ordinary[rarest] and ratio < (0.5 if any(ordinary) else 0.25):
+            return rarest  # a log that was downsampled further no longer shows which class is rare
+        if "1" in keys and ratio >= 0.5:
+            return keys.index("1")
         raise ValueError(
-            f"The classes {self.names} are too alike in size to tell which one to find. "
+            f"The sizes of the classes {self.names} do not show which is rare in real life. "
             "Name it with data.positive."
         )
 
@@ -117,7 +129,43 @@ def count_labels(table: Table, options: DataOptions) -> pd.DataFrame:
     column = table.column(options.target, "data.target")
     weights = 1.0 if options.weight is None else table.numbers(options.weight, "data.weight")
     cells = pd.DataFrame({"label": column.cells, "rows": 1, "weight": weights})
-    return cells[column.keys.notna()].groupby("label", observed=True).sum().rename(index=str)
+    return cells.groupby("label", observed=True).sum().rename(index=str)
+
+
+def _keying(exact: bool) -> Callable[[object], str]:
+    return tidy if exact else key_of
+
+
+def _absent(options: FileOptions, exact: bool) -> set[str]:
+    """The keys that stand for no label."""
+    return {"", *map(tidy, options.missing)} if exact else {*MISSING, *map(key_of, options.missing)}
+
+
+def _check_spellings(spellings: Iterable[str], options: DataOptions, is_text: bool) -> None:
+    """Refuse labels that could be one class written in two ways, or two codes."""
+    by_key: dict[str, set[str]] = {}
+    for spelling in spellings:
+        by_key.setdefault(key_of(spelling), set()).add(tidy(spelling))
+    has_na = "NA" in by_key.get("na", ()) and "na" not in map(key_of, options.missing)
+    by_key = {key: names for key, names in by_key.items() if key not in _absent(options, False)}
+    if {value_of(key) for key in by_key} <= {"0", "1", "-1"}:
+        return
+    target, names = str(options.target), set().union(*by_key.values())
+    if has_na and (not is_text or all(re.fullmatch("[A-Z]{2,5}", name) for name in names)):
+        raise ValueError(
+            f"The target {target!r} holds 'NA'. Pass --data.exact_labels true if that is a class, "
+            "or false if those rows have no label."
+        )
+    # Text files that were joined often write some whole numbers as 3 and others as 3.0.
+    are_whole = is_text and all(re.fullmatch(r"-?(0|[1-9]\d*)([.,]0+)?", name) for name in names)
+    for key, alike in by_key.items():
+        is_code = key.removeprefix("-").isdecimal() or (len(key) <= 2 and key != "ok")
+        is_word = all(name.casefold() in BOOLEANS for name in alike)
+        if len(alike) > 1 and is_code and not (is_word or are_whole):
+            raise ValueError(
+                f"The target {target!r} holds {sorted(alike)}. Pass --data.exact_labels true if "
+                "those are different classes, or false if they are one."
+            )
 
 
 def _natural_order(key: str) -> tuple[float, str]:

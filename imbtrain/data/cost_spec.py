@@ -1,6 +1,6 @@
 """Costs as a config writes them: numbers and column names, by action and class name."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,9 +9,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from imbtrain.costs import CostMatrix
 from imbtrain.data.classes import Classes
+from imbtrain.data.leaks.giveaways import gives_label_away, is_filled_afterwards
 from imbtrain.data.options import Cost, CostOptions, Name
 from imbtrain.data.table import Table
-from imbtrain.data.values import key_of
+from imbtrain.data.values import key_of, tidy
 
 
 @dataclass
@@ -54,7 +55,13 @@ class CostSpec:
         cells = (cost for row in self.actions.values() for cost in row)
         return list(dict.fromkeys(cost for cost in cells if isinstance(cost, str)))
 
-    def learn_typical(self, table: Table, labels: NDArray[np.int64]) -> None:
+    def learn_typical(
+        self,
+        table: Table,
+        labels: NDArray[np.int64],
+        weights: NDArray[np.float64] | None,
+        keep: Collection[str],
+    ) -> None:
         """Find the columns that hold realised costs, such as a loss that is 0 without fraud.
 
         Deciding on one would read the label from it, so decisions use its mean instead.
@@ -62,9 +69,18 @@ class CostSpec:
         for name in self.columns:
             priced = [i for row in self.actions.values() for i, c in enumerate(row) if c == name]
             values, applies = table.numbers(name, "a cost"), np.isin(labels, priced)
-            own, others = values[applies], np.unique(np.nan_to_num(values[~applies]))
-            if len(others) == 1 and np.isfinite(own).all() and (own != others[0]).any():
-                self.typical[name] = float(own.mean())
+            is_suspect = table.find(name, "a cost") not in keep
+            is_suspect = is_suspect and gives_label_away(values, labels, weights)
+            if is_suspect and applies.all():
+                raise ValueError(
+                    f"The cost {name!r} alone gives the label away, and prices every class. Use it "
+                    "only for the class that it belongs to, or list it in data.keep if new rows "
+                    "will have it beforehand."
+                )
+            known = applies & np.isfinite(values)
+            if known.any() and (is_suspect or is_filled_afterwards(values, applies)):
+                own_weights = None if weights is None else weights[known]
+                self.typical[name] = float(np.average(values[known], weights=own_weights))
 
     def foreseen(self, costs: CostMatrix) -> CostMatrix:
         """``costs`` as they can be known when deciding."""
@@ -116,7 +132,7 @@ def _by_action(
     if len(actions) < 2:
         raise ValueError("costs.actions leaves no choice. List at least two actions.")
     # Actions named after the classes go in class order, which the losses rely on.
-    namesakes = {key_of(name): name for name in classes.names}
+    namesakes = {key(name): name for key in (key_of, tidy) for name in classes.names}
     rows: dict[str, list[Cost]] = {}
     for action, costs in actions.items():
         role = f"costs.actions.{action}"
@@ -128,5 +144,5 @@ def _by_action(
                 f"{role} has {len(costs)} costs, but there are {len(classes)} classes. "
                 f"Give one for each of {classes.names[:30]}, by name or in that order."
             )
-        rows[namesakes.get(key_of(action), str(action))] = costs
+        rows[namesakes.get(tidy(action)) or namesakes.get(key_of(action), str(action))] = costs
     return {name: rows[name] for name in classes.names if name in rows} | rows

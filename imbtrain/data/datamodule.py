@@ -78,6 +78,8 @@ class TableDataModule(LightningDataModule):
         day_first: bool | None = None,
         sheet: Name | None = None,
         missing: Sequence[Name | float] | Name = (),
+        timezone: str | None = None,
+        exact_labels: bool | None = None,
     ) -> None:
         given = {k: v for k, v in locals().items() if k in DataOptions.__dataclass_fields__}
         super().__init__()

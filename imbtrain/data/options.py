@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
+from zoneinfo import available_timezones
 
 from imbtrain.docstrings import fill_args
 
@@ -25,6 +26,7 @@ class FileOptions:
         separator: A text file's field separator.
         decimal: The decimal mark.
         day_first: Whether 01/02/2024 is the first of February.
+        timezone: The zone of times that name none, such as Europe/Berlin.
         sheet: A workbook's sheet.
         missing: Further spellings of a missing value, such as -999.
     """
@@ -35,8 +37,13 @@ class FileOptions:
     day_first: bool | None = None
     sheet: Name | None = None
     missing: list[Name | float] = field(default_factory=list)
+    timezone: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
+        if self.timezone is not None and self.timezone not in available_timezones():
+            raise ValueError(
+                f"data.timezone={self.timezone!r} is unknown. Pass a name such as Europe/Berlin."
+            )
         for name in LISTS & vars(self).keys():
             value = getattr(self, name)
             setattr(self, name, [value] if isinstance(value, Name | float) else list(value))
@@ -48,10 +55,10 @@ class DataOptions(FileOptions):
     """The table, the roles of its columns, and how it is split.
 
     Args:
-        path: A CSV, TSV, Parquet, xlsx, npz or svmlight file.
+        path: A CSV, TSV, Parquet, xlsx, ARFF, npz or svmlight file, or a folder of Parquet.
         target: The column of class labels.
         positive: The class to find, against all others. By default the rarer of two.
-        keep: Columns to use as features although they hold costs or look like identifiers.
+        keep: Columns to use as features although they look like costs, identifiers or leaks.
         drop: Columns not to use as features.
         categorical: Columns whose numbers are codes.
         weight: A column that says how many real-life rows each row stands for.
@@ -65,6 +72,7 @@ class DataOptions(FileOptions):
         batch_size: Rows in a training batch.
         num_workers: Loader processes.
         stream: Train from Parquet without loading it. By default, fit does above 1 GB in memory.
+        exact_labels: Whether labels such as a and A, or 038 and 38, are different classes.
 
     Example:
         >>> DataOptions(target="label", drop="comment").drop
@@ -88,6 +96,7 @@ class DataOptions(FileOptions):
     batch_size: int = 256
     num_workers: int = 0
     stream: bool | None = None
+    exact_labels: bool | None = None
 
     @property
     def paths(self) -> list[str]:
@@ -103,9 +112,8 @@ class DataOptions(FileOptions):
             raise ValueError(
                 f"data.drop and data.keep or categorical both list {name!r}. Keep one."
             )
-        for first, second in (("weight", "true_rate"), ("group", "time")):
-            if getattr(self, first) is not None and getattr(self, second) is not None:
-                raise ValueError(f"data.{first} and data.{second} are both set. Keep one.")
+        if self.weight is not None and self.true_rate is not None:
+            raise ValueError("data.weight and data.true_rate are both set. Keep one.")
         if not 0 <= self.test_size < 1 or not 0 < self.val_size < 1:
             raise ValueError(
                 f"data.test_size={self.test_size} or data.val_size={self.val_size} is out of "

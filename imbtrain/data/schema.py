@@ -1,53 +1,26 @@
 """All that a run learnt about its table, so that later files are read the same way."""
 
-import warnings
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from imbtrain.data.classes import Classes
 from imbtrain.data.cost_spec import CostSpec
 from imbtrain.data.encoding import Encoder
+from imbtrain.data.labelled import Labelled
+from imbtrain.data.leaks.copies import find_copies
+from imbtrain.data.leaks.ids import linked
 from imbtrain.data.options import CostOptions, DataOptions, FileOptions
 from imbtrain.data.reading.files import read_chunks, read_table
 from imbtrain.data.reading.frames import TableLike
-from imbtrain.data.table import CHUNK_CELLS, Notation, Table, name_key, suggest
+from imbtrain.data.reading.notation import IsParsed
+from imbtrain.data.screening import ASKED_FOR, Screening
+from imbtrain.data.table import Notation, Table, name_key
 from imbtrain.training.rows import Rows
-
-
-@dataclass
-class Labelled:
-    """The rows of a table that have a label, with their class indices and real-life weights."""
-
-    table: Table
-    labels: NDArray[np.int64]
-    weights: NDArray[np.float64] | None
-    groups: NDArray[Any] | None = None
-    times: NDArray[Any] | None = None
-
-    @classmethod
-    def of(cls, table: Table, classes: Classes, options: DataOptions) -> "Labelled":
-        labels = classes.encode(table.column(options.target, "data.target"))
-        if (labels < 0).any():
-            table, labels = table.take(np.flatnonzero(labels >= 0)), labels[labels >= 0]
-        return cls(table, labels, row_weights(table, options))
-
-    def take(self, rows: NDArray[np.intp]) -> "Labelled":
-        parts = (self.weights, self.groups, self.times)
-        others = (None if part is None else part[rows] for part in parts)
-        return Labelled(self.table.take(rows), self.labels[rows], *others)
-
-    def real_life_weights(self, classes: Classes, options: DataOptions) -> NDArray[Any] | None:
-        """The weights, scaled so that the classes have the shares of ``data.true_rate``."""
-        if options.true_rate is None:
-            return self.weights
-        seen = np.bincount(self.labels, self.weights, len(classes))
-        scale = _true_shares(options, classes)[self.labels] * seen.sum() / seen[self.labels]
-        return scale if self.weights is None else scale * self.weights
 
 
 @dataclass
@@ -61,6 +34,10 @@ class Schema:
         plain_actions: The action that each class calls for when it is taken as certain.
         notes: What a user should know about how the table was read.
         notation: That of the training file, for a later file that shows none.
+        left_out: For each column that is no feature, the reason.
+        counts: Each class's training rows.
+        usual_gaps: For each feature, the share of held-out rows in which it was empty or unseen.
+        ids: The columns, beside ``options.group``, whose rows were kept together.
     """
 
     options: DataOptions
@@ -72,31 +49,28 @@ class Schema:
     columns: list[str]
     notes: list[str]
     notation: Notation = field(default_factory=Notation)
+    left_out: dict[str, str] = field(default_factory=dict)
+    counts: list[int] = field(default_factory=list)
+    usual_gaps: dict[str, float] = field(default_factory=dict)
+    ids: list[str] = field(default_factory=list)
 
     @classmethod
     def fit(
-        cls, train: Labelled, classes: Classes, options: DataOptions, costs: CostOptions
+        cls,
+        train: Labelled,
+        classes: Classes,
+        options: DataOptions,
+        costs: CostOptions,
+        found: Screening,
     ) -> "Schema":
         """Learn from training rows alone."""
-        table = train.table
-        shares = np.bincount(train.labels, train.real_life_weights(classes, options), len(classes))
+        table, weights = train.table, train.real_life_weights(classes, options)
+        shares = np.bincount(train.labels, weights, len(classes))
         spec = CostSpec.fit(costs, classes, shares)
-        spec.learn_typical(table, train.labels)
+        spec.learn_typical(table, train.labels, weights, found.keep)
         plain_actions = spec.plain_actions(classes, spec.matrix(table))
-        keep, drop, categorical = (
-            {table.find(name, f"data.{role}") for name in getattr(options, role)}
-            for role in ("keep", "drop", "categorical")
-        )
-        roles = {role: getattr(options, role) for role in ("target", "weight", "group", "time")}
-        used = {r: table.find(name, f"data.{r}") for r, name in roles.items() if name is not None}
-        if used["target"] in keep:
-            raise ValueError("data.keep lists the target, which would leak it. Take it out.")
-        leaky = {table.find(name, "a cost") for name in spec.columns} - keep - drop
-        unused = drop | leaky | (set(used.values()) - keep)
-        names = [name for name in table.frame.columns if name not in unused]
-        encoder, left_out = Encoder.fit(table, names, categorical, keep)
-        left_out |= dict.fromkeys(sorted(leaky), "a cost, which could leak the label")
-        notes = _left_out_notes(left_out)
+        encoder, left_out = found.encoder(table)
+        notes = found.notes + _left_out_notes(left_out)
         notes += [
             f"The cost {name!r} is filled in only once the outcome is known, so decisions take it "
             f"as its mean, {mean:.4g}. A column of what each row would cost decides better."
@@ -105,14 +79,9 @@ class Schema:
         if not encoder.width:
             raise ValueError(f"{table.source} has no column to learn from. {' '.join(notes)}")
         columns, rates = list(table.frame.columns), (shares / shares.sum()).tolist()
-        return cls(
-            options, classes, rates, spec, plain_actions, encoder, columns, notes, table.notation
-        )
-
-    def check_column(self, name: object, role: str) -> None:
-        if name_key(name) not in map(name_key, self.columns):
-            hint = suggest(name, self.columns)
-            raise ValueError(f"The table has no column {str(name)!r} ({role}). {hint}")
+        counts = np.bincount(train.labels, minlength=len(classes)).tolist()
+        learnt = options, classes, rates, spec, plain_actions, encoder, columns, notes
+        return cls(*learnt, table.notation, left_out, counts, ids=found.ids)
 
     def state(self) -> dict[str, Any]:
         """Plain containers, for JSON."""
@@ -146,27 +115,42 @@ class Schema:
         """The labelled rows of a further table."""
         return Labelled.of(self.read_table(source, options), self.classes, self.options)
 
+    def with_groups(self, rows: Labelled) -> Labelled:
+        """Further ``rows``, with the groups within which they are not independent."""
+        names = [name for name in (self.options.group, *self.ids) if name and rows.table.has(name)]
+        groups = find_copies(self.encoder, rows.table, rows.labels)
+        for name in names:
+            codes = rows.table.column(name, "a group").keys.cat.codes.to_numpy(np.int64)
+            groups = linked(np.arange(len(rows)) if groups is None else groups, codes)
+        return replace(rows, groups=groups)
+
     def read_table(self, source: TableLike, options: FileOptions) -> Table:
         """A further table, which needs no labels."""
-        return self._aligned(read_table(source, self._reading(options), self._expected()))
+        return self._aligned(read_table(source, *self._reading(options)))
 
     def read_chunks(self, source: TableLike, options: FileOptions) -> Iterator[Table]:
         """:meth:`read_table`, in parts that take bounded memory once they are encoded."""
-        width = len(self.encoder.features) and self.encoder.width
-        for table in read_chunks(source, self._reading(options), self._expected()):
-            yield from self._aligned(table).chunks(4 * CHUNK_CELLS // max(width, 1))
+        for table in read_chunks(source, *self._reading(options)):
+            yield from self.encoder.parts(self._aligned(table))
 
-    def _reading(self, options: FileOptions) -> FileOptions:
-        """Each file is written its own way, but codes for missing values belong to the data."""
+    def _reading(
+        self, options: FileOptions
+    ) -> tuple[FileOptions, Sequence[str], IsParsed, Notation]:
+        """Each file is written its own way, but missing codes and the zone belong to the data."""
         own = FileOptions(**{f.name: getattr(options, f.name) for f in fields(FileOptions)})
-        return replace(own, missing=[*self.options.missing, *own.missing])
+        own.missing = [*self.options.missing, *own.missing]
+        own.timezone = own.timezone or self.options.timezone
+        features = self.encoder.features
+        names = [f.name for f in features if not f.is_category] + self.costs.columns
+        parsed = set(map(name_key, [*names, self.options.weight, self.options.time]))
 
-    def _expected(self) -> Sequence[str]:
-        return [feature.name for feature in self.encoder.features] or self.columns
+        def is_parsed(name: str) -> bool:
+            return name_key(name) in parsed or bool(re.fullmatch(r"column\d+", name))
+
+        return own, [f.name for f in features] or self.columns, is_parsed, self.notation
 
     def _aligned(self, table: Table) -> Table:
         """Where columns are known by position only, one too many or few would shift them all."""
-        table.usual = self.notation
         if not table.positional:
             return table
         found, known = list(table.frame.columns), self.columns
@@ -190,37 +174,9 @@ class Schema:
         return table
 
 
-def row_weights(table: Table, options: DataOptions) -> NDArray[np.float64] | None:
-    if options.weight is None:
-        return None
-    if not table.has(options.weight):
-        message = f"{table.source} has no weights in {options.weight!r}, so each row counts once."
-        warnings.warn(message, stacklevel=1)
-        return None
-    weights = table.numbers(options.weight, "data.weight", complete=True)
-    if (weights <= 0).any():
-        column = table.column(options.weight, "data.weight")
-        raise column.refuse(column.cells[weights <= 0], "a weight above 0", "Remove it.")
-    return weights
-
-
-def _true_shares(options: DataOptions, classes: Classes) -> NDArray[np.float64]:
-    rate, shares = options.true_rate, np.zeros(len(classes))
-    for name, share in (rate if isinstance(rate, dict) else {classes.names[-1]: rate}).items():
-        shares[classes.index(name, "data.true_rate")] = share
-    if np.count_nonzero(shares == 0) == 1:
-        shares[shares == 0] = 1 - shares.sum()
-    if (shares <= 0).any() or not np.isclose(shares.sum(), 1, atol=1e-3):
-        raise ValueError(
-            f"data.true_rate={rate} does not give the classes {classes.names[:30]} shares that "
-            "sum to 1. Give a rate such as 0.001 for two classes, or each class's share by name."
-        )
-    return shares
-
-
 def _left_out_notes(left_out: dict[str, str]) -> list[str]:
     notes = []
-    for reason in dict.fromkeys(left_out.values()):
+    for reason in dict.fromkeys(why for why in left_out.values() if why not in ASKED_FOR):
         names = [repr(name) for name, why in left_out.items() if why == reason]
         listed = ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8)
         remedy = "" if reason == "constant" else " List a column in data.keep to use it."

@@ -1,51 +1,24 @@
-"""From a table to training, validation and test rows."""
+"""From a table in memory to training, validation and test rows."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from imbtrain.data.classes import Classes, count_labels
+from imbtrain.data.labelled import Labelled, group_hashes, time_values, unlabelled_note
 from imbtrain.data.options import CostOptions, DataOptions
 from imbtrain.data.reading.files import check_reading, read_table
 from imbtrain.data.reading.frames import TableLike
-from imbtrain.data.schema import Labelled, Schema
-from imbtrain.data.table import Table
-from imbtrain.training.rows import Rows
+from imbtrain.data.schema import Schema
+from imbtrain.data.screening import is_parsed_with, screen
+from imbtrain.data.splits import Splits, Tables, spanning_note
+from imbtrain.training.rows import Index
 from imbtrain.training.splits import Split, folds, hold_out
 
 
-@dataclass
-class Splits:
-    """Encoded rows, and the schema that the training rows gave.
-
-    Attributes:
-        test_table: The test rows before they were encoded.
-    """
-
-    schema: Schema
-    train: Rows
-    val: Rows | None
-    test: Rows | None
-    test_table: Table | None
-
-    @classmethod
-    def of(
-        cls, schema: Schema, train: Labelled, val: Labelled | None, test: Labelled | None
-    ) -> "Splits":
-        for part, rows in (("training", train), ("validation", val), ("test", test)):
-            if rows is not None and len(np.unique(rows.labels)) < (1 if rows is test else 2):
-                raise ValueError(
-                    f"The {len(rows.labels)} {part} rows hold fewer than two classes. Add rows of "
-                    "the rare class, or change data.test_size, val_size, group or time."
-                )
-        val_rows, test_rows = (None if rows is None else schema.rows(rows) for rows in (val, test))
-        return cls(schema, schema.rows(train), val_rows, test_rows, test.table if test else None)
-
-
 class Source:
-    """A labelled table in memory, ready to be split."""
+    """A labelled table in memory, screened for leaks and ready to be split."""
 
     def __init__(
         self,
@@ -58,11 +31,12 @@ class Source:
     ) -> None:
         options.check()
         self.classes, self.options, self.costs, self.seed = classes, options, costs, seed
-        self.all, self.notes = rows, unlabelled_note(unlabelled)
         if options.group is not None:
-            rows.groups = group_codes(rows.table, options.group, "data.group")
+            rows.groups = group_hashes(rows.table, options.group, "data.group")
         if options.time is not None:
             rows.times = time_values(rows.table, options.time)
+        self.all, self.found = rows, screen(rows, classes, options, costs)
+        self.found.notes[:0] = unlabelled_note(unlabelled)
 
     @classmethod
     def read(
@@ -70,42 +44,44 @@ class Source:
     ) -> "Source":
         """From a file or a DataFrame that holds the target."""
         check_reading(options, options.paths)
-        table = read_table(source, options, [options.target])
-        classes = Classes.fit(count_labels(table, options), options)
+        table = read_table(source, options, [options.target], is_parsed_with(options))
+        classes = Classes.fit(count_labels(table, options), options, table.is_text)
         rows = Labelled.of(table, classes, options)
-        return cls(rows, classes, options, costs, seed, len(table) - len(rows.labels))
+        return cls(rows, classes, options, costs, seed, len(table) - len(rows))
 
     def splits(self, *, validate: bool = True) -> Splits:
         """The split that the options ask for. Without ``validate``, those rows train too."""
-        return self.split(*self.test_split(), validate)
+        train, test = self.test_split()
+        splits = self.split(train, test, validate)
+        if test is not None:
+            splits.schema.notes += spanning_note(len(self.all) - len(train) - len(test))
+        return splits
 
-    def test_split(self) -> tuple[NDArray[np.intp], NDArray[np.intp] | str | None]:
-        """The rows to learn from, and the test rows or their file."""
-        everything, path = np.arange(len(self.all.labels)), self.options.test_path
-        if path is None and self.options.test_size:
+    def whole(self, *, validate: bool) -> Splits:
+        """A split with no test rows."""
+        return self.split(np.arange(len(self.all)), None, validate)
+
+    def test_split(self) -> tuple[Index, Index | None]:
+        """The rows to learn from, and the test rows unless there are none or a file has them."""
+        everything = np.arange(len(self.all))
+        if self.options.test_path is None and self.options.test_size:
             return self._hold_out(everything, self.options.test_size)
-        return everything, path
+        return everything, None
 
     def folds(self, count: int) -> list[Split]:
         return folds(self.all.labels, count, seed=self.seed, **self._order(slice(None)))
 
-    def split(
-        self, train: NDArray[np.intp], test: NDArray[np.intp] | str | None, validate: bool
-    ) -> Splits:
-        """Encode the given rows, or for ``test`` the given file."""
-        val: NDArray[np.intp] | str | None = self.options.val_path
-        if validate and val is None:
+    def split(self, train: Index, test: Index | None, validate: bool) -> Splits:
+        """Encode the given rows."""
+        rows, val = self.all, None
+        if validate and self.options.val_path is None:
             train, val = self._hold_out(train, self.options.val_size)
-        labelled = self.all.take(train)
-        schema = Schema.fit(labelled, self.classes, self.options, self.costs)
-        schema.notes[:0] = self.notes
+        val_rows, test_rows = (None if part is None else rows.take(part) for part in (val, test))
+        tables = Tables(rows.take(train), val_rows, test_rows, rows, self.found.has_copies)
+        return Splits(self.schema(tables.train), tables)
 
-        def held(rows: NDArray[np.intp] | str | None) -> Labelled | None:
-            if isinstance(rows, str):
-                return schema.read(rows, self.options)
-            return None if rows is None else self.all.take(rows)
-
-        return Splits.of(schema, labelled, held(val), held(test))
+    def schema(self, train: Labelled) -> Schema:
+        return Schema.fit(train, self.classes, self.options, self.costs, self.found)
 
     def _order(self, rows: NDArray[np.intp] | slice) -> dict[str, Any]:
         order = {"groups": self.all.groups, "times": self.all.times}
@@ -114,24 +90,3 @@ class Source:
     def _hold_out(self, rows: NDArray[np.intp], share: float) -> Split:
         kept, held = hold_out(self.all.labels[rows], share, seed=self.seed, **self._order(rows))
         return rows[kept], rows[held]
-
-
-def unlabelled_note(count: int) -> list[str]:
-    return [f"Rows left out because they have no label: {count:,}."] * (count > 0)
-
-
-def group_codes(table: Table, name: object, role: str) -> NDArray[np.int64]:
-    column = table.column(name, role)
-    if column.keys.isna().any():
-        raise column.refuse(column.cells[column.keys.isna()], f"a group ({role})", "Fill it in.")
-    return column.keys.cat.codes.to_numpy(np.int64)
-
-
-def time_values(table: Table, name: object) -> NDArray[np.float64]:
-    column = table.column(name, "data.time")
-    if column.holds_numbers or not column.looks_like_dates():
-        return table.numbers(name, "data.time", complete=True)
-    days = column.days(table.notation.day_first)
-    if np.isnan(days).any():
-        raise column.refuse(column.cells[np.isnan(days)], "a date (data.time)", "Fill it in.")
-    return days

@@ -1,31 +1,27 @@
 """Split a Parquet file that is too large to load."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow.parquet as pq
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from imbtrain.batches import NamedBatch, named_batch
 from imbtrain.data.classes import Classes, count_labels
+from imbtrain.data.labelled import Labelled, joined, time_values, unlabelled_note
+from imbtrain.data.leaks.copies import row_hashes
 from imbtrain.data.options import CostOptions, DataOptions
-from imbtrain.data.reading.files import (
-    check_reading,
-    is_parquet,
-    read_chunks,
-    read_parquet,
-    readable,
-)
-from imbtrain.data.schema import Labelled, Schema
-from imbtrain.data.source import Splits, time_values, unlabelled_note
-from imbtrain.data.table import Notation, Table
+from imbtrain.data.reading.files import check_reading, read_chunks, readable
+from imbtrain.data.reading.parquet import count_cells, is_parquet, read_parquet
+from imbtrain.data.schema import Schema
+from imbtrain.data.screening import Screening, is_parsed_with, screen
+from imbtrain.data.splits import Splits, Tables, spanning_note
+from imbtrain.data.table import Table
 from imbtrain.data.values import Column
 from imbtrain.quotas import undersampled_counts
 from imbtrain.samplers import BalancedStream
@@ -44,15 +40,15 @@ def should_stream(options: DataOptions) -> bool:
             raise ValueError(f"data.stream needs a Parquet file, not {options.path}. Convert it.")
         return False
     with readable(str(options.path), options) as file:
-        size = pq.read_metadata(file)
-    return bool(options.stream or size.num_rows * size.num_columns > LOADED_CELLS)
+        return bool(options.stream or count_cells(file) > LOADED_CELLS)
 
 
-@dataclass
 class StreamedSplits(Splits):
     """``train`` is only a sample, and ``stream`` has all the training rows."""
 
-    stream: "StreamSource"
+    def __init__(self, schema: Schema, tables: Tables, stream: "StreamSource") -> None:
+        super().__init__(schema, tables)
+        self.stream = stream
 
 
 class StreamSource:
@@ -66,22 +62,22 @@ class StreamSource:
         options.check()
         check_reading(options, options.paths)
         self.options, self.costs, self.seed = options, costs, seed
-        self._notation: Notation | None = None
+        self._found: Screening | None = None
         counts, times, rows = [], [], 0
         self._file, self._rng = Path(str(options.path)).expanduser(), np.random.default_rng(seed)
-        for table in read_chunks(self._file, options, [options.target]):
-            table.settled = self._notation = self._notation or table.notation
+        for table in read_chunks(self._file, options, [options.target], is_parsed_with(options)):
             counts.append(count_labels(table, options))
             rows += len(table)
             if options.time is not None:
                 times.append(time_values(table, options.time)[::100].copy())
         totals = reduce(lambda a, b: a.add(b, fill_value=0), counts)
-        self.classes, spellings = Classes.fit(totals, options), totals["rows"]
-        self._labelled = int(spellings.sum())
-        self.notes = unlabelled_note(rows - self._labelled)
-        labels = self.classes.encode(Column("target", spellings.index.to_series(), options))
-        self._sizes = np.bincount(labels, spellings, len(self.classes))
+        self.classes, self._notation = Classes.fit(totals, options, False), table.notation
+        labels = self.classes.encode(Column("target", totals.index.to_series(), options))
+        totals, labels = totals[labels >= 0], labels[labels >= 0]
+        self._sizes = np.bincount(labels, totals["rows"], len(self.classes))
         self._mean_weights = np.bincount(labels, totals["weight"]) / self._sizes
+        self._labelled = int(self._sizes.sum())
+        self.notes = unlabelled_note(rows - self._labelled)
         self._sample_rows = _SAMPLE_CELLS // table.frame.shape[1]
         test = 0 if options.test_path else options.test_size
         val = 0 if options.val_path else options.val_size * (1 - test)
@@ -94,29 +90,25 @@ class StreamSource:
         """The samples, and a stream of all training rows. Validation rows are always held out."""
         expected = np.maximum(self._shares[:, None] * self._sizes, 1)
         chance = np.minimum(self._sample_rows / len(self.classes) / expected, 1)
-        samples: list[list[Labelled]] = [[], [], []]
-        for rows, parts in self._dealt():
-            chances = chance[parts, rows.labels]
-            rows.weights = (1 if rows.weights is None else rows.weights) / chances
-            kept = self._rng.random(len(parts)) < chances
-            for part, sample in enumerate(samples):
-                sample.append(rows.take(np.flatnonzero(kept & (parts == part))))
-        train, val, test = map(_joined, samples)
-        self.schema = schema = Schema.fit(train, self.classes, self.options, self.costs)
+        whole, parts = self._sampled(chance)
+        found = screen(whole, self.classes, self.options, self.costs)
+        if found.ids or found.has_copies:  # then those rows must be dealt together
+            self._found, self._encoder = found, found.encoder(whole.table)[0]
+            whole, parts = self._sampled(chance)
+        spanning = self._spanning(whole, parts)
+        train, val, test = (whole.take(np.flatnonzero((parts == i) & ~spanning)) for i in range(3))
+        self.schema = schema = Schema.fit(train, self.classes, self.options, self.costs, found)
         schema.notes[:0] = [
             *self.notes,
             f"Streaming {self._labelled:,} rows. Held-out scores use a weighted sample of "
             f"about {self._sample_rows // len(self.classes):,} rows a class at most.",
+            *spanning_note(int((spanning & (parts == 2)).sum())),
         ]
-        val, test = (
-            schema.read(path, self.options) if path else rows
-            for path, rows in ((self.options.val_path, val), (self.options.test_path, test))
-        )
-        tested = self.options.test_path or self.options.test_size
-        splits = Splits.of(schema, train, val, test if tested else None)
+        tested = test if self._shares[2] else None
+        splits = StreamedSplits(schema, Tables(train, val, tested, whole, found.has_copies), self)
         fits = chance[0] == 1
         self._held, self._chances = splits.train[np.flatnonzero(fits[train.labels])], 1.0 - fits
-        return StreamedSplits(**vars(splits), stream=self)
+        return splits
 
     def balanced(self, **settings: Any) -> tuple[BalancedStream, Tensor]:
         """A ``BalancedStream`` of batches, and how many rows of each class an epoch has."""
@@ -150,29 +142,56 @@ class StreamSource:
                 fields["weights"] = torch.from_numpy(weights).float()
             yield named_batch(**fields)
 
+    def _sampled(self, chance: NDArray[np.float64]) -> tuple[Labelled, NDArray[np.intp]]:
+        """Rows drawn with the ``chance`` of their part and class, and their parts."""
+        samples, dealt = [], []
+        for rows, parts in self._dealt():
+            chances = chance[parts, rows.labels]
+            rows.weights = (1 if rows.weights is None else rows.weights) / chances
+            kept = np.flatnonzero(self._rng.random(len(parts)) < chances)
+            samples.append(rows.take(kept))
+            dealt.append(parts[kept])
+        whole = joined(samples)
+        whole.groups = self._groups(whole.table)
+        if self.options.time is not None:
+            whole.times = time_values(whole.table, self.options.time)
+        return whole, np.concatenate(dealt)
+
+    def _spanning(self, sample: Labelled, parts: NDArray[np.intp]) -> NDArray[np.bool_]:
+        """Which rows of the sample have a group that began in an earlier part."""
+        spanning, groups = np.zeros(len(sample), bool), self._groups(sample.table)
+        if sample.times is not None and groups is not None:
+            distinct, place = np.unique(groups, return_inverse=True)
+            first = np.full(len(distinct), 2)
+            for rows, own in self._dealt():
+                found = pd.Index(distinct).get_indexer(self._groups(rows.table))
+                np.minimum.at(first, found[found >= 0], own[found >= 0])
+            spanning = first[place] < parts
+        return spanning
+
+    def _groups(self, table: Table) -> NDArray[np.uint64] | None:
+        """One kind of group can be dealt by: an id that was found, the user's, or the copies."""
+        if self._found and self._found.ids:
+            column = table.column(self._found.ids[0], "an id")
+            return np.where(
+                column.keys.isna(), table.frame.index.to_numpy(np.uint64), column.hashes
+            )
+        if self.options.group is not None:
+            return table.column(self.options.group, "data.group").hashes
+        return row_hashes(self._encoder, table) if self._found else None
+
     def _dealt(
         self, shuffle: np.random.Generator | None = None
     ) -> Iterator[tuple[Labelled, NDArray[np.intp]]]:
         """Each chunk, with each row's part: 0 to train, 1 to validate, 2 to test."""
         for table in read_parquet(self._file, self.options, shuffle):
-            table.settled = self._notation
+            table.notation = self._notation
             rows = Labelled.of(table, self.classes, self.options)
             yield rows, np.searchsorted(self._cuts, self._positions(rows.table))
 
     def _positions(self, table: Table) -> NDArray[np.float64]:
         if self.options.time is not None:
             return time_values(table, self.options.time)
-        if self.options.group is None:
-            units = table.frame.index.to_numpy(np.uint64)
-        else:
-            keys = table.column(self.options.group, "data.group").keys
-            units = pd.util.hash_pandas_object(keys, index=False).to_numpy()
+        groups = self._groups(table)
+        units = table.frame.index.to_numpy(np.uint64) if groups is None else groups
         return pd.util.hash_array(units ^ np.uint64(derive_seed(self.seed))) / 2.0**64
-
-
-def _joined(parts: list[Labelled]) -> Labelled:
-    return Labelled(
-        replace(parts[0].table, frame=pd.concat([part.table.frame for part in parts])),
-        np.concatenate([part.labels for part in parts]),
-        np.concatenate([np.asarray(part.weights) for part in parts]),
-    )

@@ -1,11 +1,12 @@
 """Rows in memory, with columns found by name."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -22,6 +23,11 @@ CHUNK_CELLS = 4_000_000
 def name_key(name: object) -> str:
     """A column's name, whatever its letter case and stray spaces."""
     return tidy(name).casefold()
+
+
+def vector_of(name: str) -> str:
+    """``x`` for the place ``x[3]`` of a vector. Any other name stays as it is."""
+    return re.sub(r"\[\d+\]$", "", name)
 
 
 def suggest(name: object, known: Iterable[str]) -> str:
@@ -57,8 +63,7 @@ class Table:
 
     Attributes:
         positional: Whether the file gave the columns no names, so that their order counts.
-        usual: The notation to assume where the file shows none.
-        settled: The notation, once it is known.
+        is_text: Whether every cell was text, so that no type tells a number from a code.
     """
 
     source: str
@@ -66,15 +71,18 @@ class Table:
     options: FileOptions
     sparse: csr_array | None = None
     positional: bool = False
-    usual: Notation = field(default_factory=Notation)
-    settled: Notation | None = None
+    is_text: bool = False
+    notation: Notation = field(default_factory=Notation)
 
     def __len__(self) -> int:
         return len(self.frame)
 
     def take(self, rows: NDArray[np.intp]) -> "Table":
         sparse = None if self.sparse is None else self.sparse[rows]
-        return replace(self, frame=self.frame.iloc[rows], sparse=sparse, settled=self.notation)
+        return replace(self, frame=self.frame.iloc[rows], sparse=sparse)
+
+    def numbered_from(self, first: int) -> "Table":
+        return replace(self, frame=self.frame.set_axis(pd.RangeIndex(first, first + len(self))))
 
     def chunks(self, rows: int) -> Iterator["Table"]:
         if len(self) <= rows:
@@ -95,7 +103,17 @@ class Table:
             )
         return self._spellings[name_key(name)]
 
+    def find_all(self, names: Iterable[object], role: str) -> set[str]:
+        """:meth:`find` for each name. That of a vector stands for all its places."""
+        found: set[str] = set()
+        for name in names:
+            places = {own for own in self.frame if name_key(vector_of(own)) == name_key(name)}
+            found |= {self.find(name, role)} if self.has(name) or not places else places
+        return found
+
     def column(self, name: object, role: str) -> Column:
+        if not self.has(name) and self.has(vector := vector_of(str(name))):
+            return self._without_vectors(self.column(vector, role))
         found = self.find(name, role)
         return Column(found, self.frame[found], self.options)
 
@@ -109,27 +127,17 @@ class Table:
                 f"a number ({role})",
                 "Correct it, or list it in data.missing if it means a missing value.",
             )
-        if complete and np.isnan(values).any():
-            raise column.refuse(column.cells[np.isnan(values)], f"a number ({role})", "Fill it in.")
+        if complete and (gaps := ~np.isfinite(values)).any():
+            raise column.refuse(column.cells[gaps], f"a number ({role})", "Fill it in.")
         return values
 
-    @property
-    def notation(self) -> Notation:
-        """What the options say, else what most columns show, else what is usual."""
-        if self.settled is None:
-            columns = [Column(name, cells, self.options) for name, cells in self.frame.items()]
-            decimal, day_first = self.options.decimal, self.options.day_first
-            if day_first is None:
-                day_first = _commonest(map(Column.shown_day_first, columns), self.usual.day_first)
-            mark = decimal or _commonest(map(Column.shown_decimal, columns), self.usual.decimal)
-            self.settled = Notation(mark, day_first)
-        return self.settled
+    def _without_vectors(self, column: Column) -> Column:
+        """A column of vectors stays whole where none of these rows has one."""
+        if column.keys.notna().any():
+            filled = column.cells[column.keys.notna()]
+            raise column.refuse(filled, "a vector of numbers", "Give all vectors one length.")
+        return column
 
     @cached_property
     def _spellings(self) -> dict[str, str]:
         return {name_key(name): name for name in self.frame.columns}
-
-
-def _commonest(clues: Iterable[Any], otherwise: Any) -> Any:
-    counts = Counter(clue for clue in clues if clue is not None)
-    return counts.most_common(1)[0][0] if counts else otherwise

@@ -3,9 +3,10 @@
 import re
 import unicodedata
 import warnings
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -23,6 +24,12 @@ _DATE = (
     r"^\d{4}-\d\d|\d[/-]\d\d?[/-]\d\d|\d\d\.\d\d\.\d\d|\.\d{4}|\d.*[a-z]{3}.*\d\d|^[a-z]{3}.*\d{4}"
 )
 BOOLEANS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+# Only a column that holds nothing else shows that these are booleans.
+INITIALS = {"t": "1", "y": "1", "f": "0", "n": "0"}
+_ZONE = r"(\d:\d\d(?:\.\d+)?(?: ?[ap]m)?) ?(?:z|utc|gmt|(?:utc|gmt)?[+-]\d\d(?::?\d\d)?)$"
+_OFFSET = r"\d:\d\d.*[+-](?:[1-9]\d|0[1-9]|00:?[1-9]\d)(?::?\d\d)?$"
+
+Zone = Literal["none", "utc", "offset"]
 
 
 def tidy(text: object) -> str:
@@ -42,7 +49,20 @@ def key_of(value: object) -> str:
     return "".join(whole.groups()) if whole else BOOLEANS.get(text, text)
 
 
-def _number_pattern(decimal: str) -> str:
+def value_of(key: str) -> str:
+    """One spelling for the keys that a program may write for the same number or boolean.
+
+    Example:
+        >>> [value_of(key) for key in ("3.000000", "2,50", "0.10000000149", "t")]
+        ['3', '2.5', '0.1', '1']
+    """
+    if not re.fullmatch(r"[+-]?(\d*[.,]\d+(e[+-]?\d+)?|\d+\.?e[+-]?\d+)", key):
+        return INITIALS.get(key, key)
+    number = float(key.replace(",", "."))
+    return str(int(number)) if number.is_integer() else f"{number:.7g}"
+
+
+def number_pattern(decimal: str) -> str:
     point = re.escape(decimal)
     group = "[ '\N{RIGHT SINGLE QUOTATION MARK}" + ",.".strip(decimal) + "]"
     whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:{group}\d{{2,3}})*{group}\d{{3}})"
@@ -64,18 +84,35 @@ class Column:
     @cached_property
     def keys(self) -> pd.Series:
         """Each cell's :func:`key_of`, as a categorical; missing cells are NaN."""
+        return self.keyed(key_of, [*MISSING, *map(key_of, self.options.missing)])
+
+    def keyed(self, key: Callable[[object], str], absent: Collection[str]) -> pd.Series:
         codes, spellings = pd.factorize(self.cells)
-        keys = pd.Series([key_of(spelling) for spelling in spellings.tolist()], dtype=object)
-        absent = [*MISSING, *map(key_of, self.options.missing)]
+        keys = pd.Series([key(spelling) for spelling in spellings.tolist()], dtype=object)
         merged, names = pd.factorize(keys.mask(keys.isin(absent)), sort=True)
         categories = pd.Categorical.from_codes(np.append(merged, -1)[codes], names)
         return pd.Series(categories, index=self.cells.index)
+
+    @property
+    def hashes(self) -> NDArray[np.uint64]:
+        """A number for each cell's value, which is the same in every file."""
+        values = np.array([*map(value_of, self.keys.cat.categories), ""], object)
+        return pd.util.hash_array(values, categorize=False)[self.keys.cat.codes]
+
+    def places(self, levels: Sequence[str]) -> NDArray[np.int64]:
+        """Each cell's place among the keys ``levels``, by spelling or else by value, or -1."""
+        keys, known = self.keys.cat.categories, {level: i for i, level in enumerate(levels)}
+        if not known.keys() >= set(keys):
+            values = pd.Series(range(len(levels)), list(map(value_of, levels)))
+            known = values[~values.index.duplicated(keep=False)].to_dict() | known
+        found = [known.get(key, known.get(value_of(key), -1)) for key in keys]
+        return np.array([*found, -1])[self.keys.cat.codes]
 
     def numbers(self, decimal: str | None) -> tuple[NDArray[np.float64], pd.Series]:
         """The values (NaN where missing), and the cells that are not numbers."""
         if decimal is None and self._has_grouped_commas():
             raise self.refuse(
-                self.cells[self._figures.str.contains(",").fillna(False)],
+                self.cells[self.figures.str.contains(",").fillna(False)],
                 "a number with only one reading",
                 "Pass --data.decimal , if that comma is a decimal mark, or else --data.decimal .",
             )
@@ -85,51 +122,65 @@ class Column:
         elif decimal == "." and self._plain is not None:
             values = self._plain
         else:
-            valid = self._figures.str.fullmatch(_number_pattern(decimal)).fillna(False)
-            digits = self._figures.where(valid).str.replace(rf"[^\w+\-{decimal}]", "", regex=True)
+            valid = self.figures.str.fullmatch(number_pattern(decimal)).fillna(False)
+            digits = self.figures.where(valid).str.replace(rf"[^\w+\-{decimal}]", "", regex=True)
             values = _to_floats(digits.str.replace(",", "."))
-            values = np.where(self._text.str.endswith("%").fillna(False), values / 100, values)
-            unread = self.cells[~valid & self._text.notna()]
+            values = np.where(self.text.str.endswith("%").fillna(False), values / 100, values)
+            unread = self.cells[~valid & self.text.notna()]
         codes = [code for code in self.options.missing if not isinstance(code, str)]
-        return np.where(np.isfinite(values) & ~np.isin(values, codes), values, np.nan), unread
-
-    def shown_decimal(self) -> str | None:
-        """The decimal mark, if only one fits this column's numbers."""
-        if self.holds_numbers:
-            return None
-        sample = self._sample._figures
-        marked = sample[sample.str.contains("[.,]").fillna(False)]
-        fits = [mark for mark in ".," if marked.str.fullmatch(_number_pattern(mark)).all()]
-        return fits[0] if len(fits) == 1 else None
-
-    def shown_day_first(self) -> bool | None:
-        """Whether the day comes first, if only one order fits this column's dates."""
-        if self.holds_numbers or not self.looks_like_dates():
-            return None
-        pairs = self._sample._text.str.extract(r"^(\d\d?)[-/.](\d\d?)[-/.]").dropna().astype(int)
-        first, second = (pairs > 12).any()
-        return None if first == second else bool(first)
+        return np.where(np.isin(values, codes), np.nan, values), unread
 
     def holds_words(self) -> bool:
         """Whether every cell starts with a letter. Yes and no do, although they read as numbers."""
-        return not self.holds_numbers and bool(self._sample._text.str[0].str.isalpha().all())
+        return not self.holds_numbers and bool(self.sample.text.str[0].str.isalpha().all())
 
     def looks_like_dates(self) -> bool:
         if types.is_datetime64_any_dtype(self.cells):
             return True
-        first = self._sample._text.dropna().head(20)
+        if self.holds_numbers:
+            return False
+        first = self.sample.text.dropna().head(20)
         dated = first.str.contains(_DATE)
         if first.empty or not dated.all():
             return False
         return any(self._parse_dates(first, order).notna().all() for order in (False, True))
 
-    def days(self, day_first: bool | None) -> NDArray[np.float64]:
-        """Dates as days since 1970 in UTC, NaN where missing."""
+    @cached_property
+    def zone(self) -> Zone:
+        """Whether the times name no zone, UTC, or one that is offset from it."""
         if types.is_datetime64_any_dtype(self.cells):
-            stamps = pd.to_datetime(self.cells, utc=True)
+            cells = self.sample.cells
+            if cells.dt.tz is None:
+                return "none"
+            return (
+                "offset"
+                if (cells.dt.tz_localize(None) != cells.dt.tz_convert(None)).any()
+                else "utc"
+            )
+        text = self.sample.text.dropna()
+        if text.str.contains(_OFFSET).any():
+            return "offset"
+        return "utc" if text.str.count(_ZONE).any() else "none"
+
+    def days(self, day_first: bool | None, *, local: bool = False) -> NDArray[np.float64]:
+        """Dates as days since 1970, in UTC or else by the ``local`` clock. NaN where missing."""
+        home, is_zoned = self.options.timezone, self.zone != "none"
+        as_written = local and not home
+        if types.is_datetime64_any_dtype(self.cells):
+            stamps = self.cells.dt.tz_localize(None) if as_written else self.cells
+            stamps = pd.to_datetime(stamps, utc=True)
         else:
-            stamps = self._dates_from_text(day_first)
-        return ((stamps - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)).to_numpy(np.float64)
+            strips = as_written and is_zoned
+            text = self.text.str.replace(_ZONE, r"\1", regex=True) if strips else self.text
+            stamps = self._dates_from_text(text, day_first)
+        if home and local and is_zoned:
+            stamps = stamps.dt.tz_convert(home)
+        stamps = stamps.dt.tz_localize(None)
+        if home and not local and not is_zoned:
+            winter = np.zeros(len(stamps), bool)  # for the hour that comes twice
+            stamps = stamps.dt.tz_localize(home, winter, "shift_forward").dt.tz_convert(None)
+        # Nanoseconds would overflow beyond the year 2262.
+        return (stamps.to_numpy("datetime64[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "D")
 
     def refuse(self, cells: pd.Series, expected: str, remedy: str) -> ValueError:
         """The error for the first of ``cells``, which is not what was ``expected``."""
@@ -142,7 +193,7 @@ class Column:
         )
 
     @cached_property
-    def _sample(self) -> "Column":
+    def sample(self) -> "Column":
         filled = self.cells.dropna()
         return Column(self.name, filled.iloc[:: 1 + len(filled) // 2000], self.options)
 
@@ -154,7 +205,7 @@ class Column:
             return None
 
     @cached_property
-    def _text(self) -> pd.Series:
+    def text(self) -> pd.Series:
         spaces = "[\\s\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}]+"
         text = self.cells.astype("string[pyarrow]").str.replace(spaces, " ", regex=True)
         text = text.str.strip(" '").str.lower()
@@ -162,22 +213,23 @@ class Column:
         return text.mask(text.isin(absent))
 
     @cached_property
-    def _figures(self) -> pd.Series:
+    def figures(self) -> pd.Series:
         """The text without currency signs, and with an accountant's negatives as minus signs."""
-        text = self._text.str.replace(" ?[$€£¥₹%] ?", "", regex=True)
+        text = self.text.str.replace(" ?[$€£¥₹%] ?", "", regex=True)
         text = text.str.replace("\N{MINUS SIGN}", "-")
         text = text.str.replace(r"^\((.+)\)$", r"-\1", regex=True)
-        return text.str.replace(r"^(.+)-$", r"-\1", regex=True).replace(BOOLEANS)
+        text = text.str.replace(r"^(.+)-$", r"-\1", regex=True).replace(BOOLEANS)
+        return text.replace(INITIALS) if text.dropna().isin(INITIALS).all() else text
 
     def _has_grouped_commas(self) -> bool:
         """Whether this column holds numbers such as 1,234, which either mark could explain."""
         if self.holds_numbers or self._plain is not None:
             return False
-        return bool(self._figures.str.contains(",").any()) and self.numbers(",")[1].empty
+        return bool(self.figures.str.contains(",").any()) and self.numbers(",")[1].empty
 
-    def _dates_from_text(self, day_first: bool | None) -> pd.Series:
-        text = self._text
-        orders = [False, True] if day_first is None else [day_first]
+    def _dates_from_text(self, text: pd.Series, day_first: bool | None) -> pd.Series:
+        is_open = day_first is None and not self.sample.text.str.match(r"\d{4}-").all()
+        orders = [False, True] if is_open else [bool(day_first)]
         readings = [self._parse_dates(text, order) for order in orders]
         whole = [dates for dates in readings if dates.count() == text.count()]
         if not whole:
@@ -193,7 +245,9 @@ class Column:
 
     @staticmethod
     def _parse_dates(text: pd.Series, day_first: bool) -> pd.Series:
-        text = text.str.upper()
+        text = text.str.replace(r" ?(?:utc|gmt)([+-]\d+:?\d*)$", r"\1", regex=True)
+        text = text.str.replace(r" ?(?:utc|gmt)$", "+00:00", regex=True)
+        text = text.str.replace(r"(\.\d{6})\d+", r"\1", regex=True).str.upper()
         first = next(iter(text.dropna()), "")
         form: Any = "ISO8601"
         if not re.match(r"\d{4}-", first):

@@ -144,12 +144,27 @@ class RecallFloor(_ThresholdRule):
         self.confidence = check_open_unit(confidence, "confidence")
 
     @fill_args(BestThreshold.fit)
-    def fit(self, probs: TensorLike, labels: TensorLike) -> RecallFloor:
+    def fit(
+        self,
+        probs: TensorLike,
+        labels: TensorLike,
+        weights: TensorLike | None = None,
+        groups: TensorLike | None = None,
+    ) -> RecallFloor:
         """Fit on rows that shaped the network in no way, and return this rule.
+
+        Args:
+            groups: Rows with the same value, such as a patient's, are not independent, ``(N,)``.
 
         Raises:
             ValueError: If there are too few positives for any threshold to give the guarantee.
         """
-        choose = partial(recall_floor_threshold, recall=self.recall, confidence=self.confidence)
+        choose = partial(
+            recall_floor_threshold,
+            recall=self.recall,
+            confidence=self.confidence,
+            weights=weights,
+            groups=groups,
+        )
         self._fit(choose, probs, labels)
         return self

@@ -15,7 +15,7 @@ from imbtrain.devices import dense_if_needed
 from imbtrain.ensembles.batches import MemberBatches
 from imbtrain.ensembles.schedule import LossHistory, Schedule
 from imbtrain.seeding import derive_seed, seed_generators
-from imbtrain.training.fit import fit
+from imbtrain.training.fit import fit, is_intact
 
 _CHECK_GROWTH = 1.25  # checks grow further apart, so that they stay a small part of the work
 _MEMORY = 6  # the average of the weights covers about the last 1 / _MEMORY of the steps
@@ -50,7 +50,7 @@ class MemberTraining(LightningModule):
         self.seed, self.checkpoint = seed, checkpoint
         self.progress, self._steps_before, self._optimizer_state = LossHistory(), 0, None
         # Not Trainer's ckpt_path: with no validation loop, resuming adds a step to the last epoch.
-        if checkpoint and checkpoint.exists():
+        if checkpoint and is_intact(checkpoint):
             saved = torch.load(checkpoint, "cpu", weights_only=True)
             self.load_state_dict(saved["weights"])
             self.progress, batches.rounds = LossHistory(**saved["progress"]), saved["rounds"]

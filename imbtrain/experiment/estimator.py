@@ -12,29 +12,32 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from scipy.sparse import csr_array, issparse
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.metrics import balanced_accuracy_score
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted
 
+from imbtrain.data.labelled import Labelled, row_weights
 from imbtrain.data.options import CostOptions, DataOptions, FileOptions, changed
-from imbtrain.data.reading.files import check_reading
-from imbtrain.data.reading.frames import TableLike, as_table, is_frame
-from imbtrain.data.schema import Labelled, row_weights
+from imbtrain.data.reading.files import check_reading, read_table
+from imbtrain.data.reading.frames import TableLike, is_frame
+from imbtrain.data.screening import is_parsed_with
 from imbtrain.data.source import Source
 from imbtrain.data.table import suggest
 from imbtrain.docstrings import fill_args
 from imbtrain.experiment.components import by_name
+from imbtrain.experiment.evaluation.figures import decision_figures
+from imbtrain.experiment.evaluation.testing import on_rows
 from imbtrain.experiment.fit import Fit
 from imbtrain.experiment.labels import class_indices, read_labels
 from imbtrain.experiment.method import Method
 from imbtrain.experiment.resolve import resolved
 from imbtrain.experiment.yaml_text import dump_yaml
-from imbtrain.functional.metrics import savings
+from imbtrain.functional.metrics import balanced_accuracy
 from imbtrain.functional.tensors.weights import as_weights
 from imbtrain.seeding import resolve_seed
 from imbtrain.training.rows import as_column
 
 _FOR_FILES = ("path", "test_path", "val_path", "test_size", "stream")
+_UNSURPRISING = ("(constant)", "(a cost", "Such copies")
 
 
 @fill_args(Method)
@@ -51,6 +54,7 @@ class ImbalancedClassifier(ClassifierMixin, BaseEstimator):
         costs: What mistakes cost, such as ``{"fp": 10, "fn": "amount"}``, or ``{"actions": ...}``.
             By default the inverse of the actual class's share.
         seed: Fixes the splits, the starting weights and every draw.
+        allow_drift: Predict although a feature has turned empty or unseen in many rows.
 
     Attributes:
         classes_: The labels, sorted, which is the order of :meth:`predict_proba`.
@@ -86,11 +90,13 @@ class ImbalancedClassifier(ClassifierMixin, BaseEstimator):
         data: Mapping[str, Any] | DataOptions | None = None,
         costs: Mapping[str, Any] | CostOptions | None = None,
         seed: int | None = 0,
+        allow_drift: bool = False,
     ) -> None:
         self.network, self.loss, self.sampler, self.resampler = network, loss, sampler, resampler
         self.callbacks, self.ensemble, self.optimizer = callbacks, ensemble, optimizer
         self.module, self.head, self.decision, self.trainer = module, head, decision, trainer
         self.patience, self.data, self.costs, self.seed = patience, data, costs, seed
+        self.allow_drift = allow_drift
 
     def fit(
         self,
@@ -118,7 +124,7 @@ class ImbalancedClassifier(ClassifierMixin, BaseEstimator):
         parts = {part.name: by_name(getattr(self, part.name), part.name) for part in fields(Method)}
         method, seed = resolved(Method(**parts), data), resolve_seed(self.seed)
         X = _checked(X)
-        table = as_table(X, data)
+        table = read_table(X, data, [], is_parsed_with(data))
         labels, target = read_labels(table, y, data.target)
         table.frame[target] = labels
         options = replace(data, target=target, test_size=0)
@@ -137,7 +143,7 @@ class ImbalancedClassifier(ClassifierMixin, BaseEstimator):
         classes, rows.labels, known = class_indices(rows.labels, rows.weights, options, is_sided)
         splits = Source(rows, classes, options, costs, seed).splits(validate=not method.ensemble)
         for note in splits.schema.notes:
-            if "(constant)" not in note and "(a cost" not in note:
+            if not any(words in note for words in _UNSURPRISING):
                 warnings.warn(note, stacklevel=2)
         self.run_ = Fit(method, seed).on(splits)
         self.run_.config = dump_yaml(method, options, costs, seed)
@@ -158,7 +164,7 @@ class ImbalancedClassifier(ClassifierMixin, BaseEstimator):
                 "predict, or fit with another loss."
             )
         tables = run.schema.read_chunks(rows, self._reading)
-        logits = torch.cat([run.logits(run.schema.encoder.encode(table)) for table in tables])
+        logits = torch.cat([part for _, part in run.checked_logits(tables, self.allow_drift)])
         order = [run.schema.classes.index(label, "y") for label in self.classes_.tolist()]
         return run.calibrator(logits)[:, order].float().numpy()
 
@@ -169,7 +175,8 @@ class ImbalancedClassifier(ClassifierMixin, BaseEstimator):
             X: Rows, ``(N, columns)``, with any column that the costs or a budget name.
         """
         rows = self._aligned(X)
-        actions = self.run_.predict(rows, options=self._reading).decision.cat.codes.to_numpy()
+        scored = self.run_.predict(rows, options=self._reading, allow_drift=self.allow_drift)
+        actions = scored.decision.cat.codes.to_numpy()
         labels = dict(zip(map(str, self.classes_.tolist()), self.classes_.tolist(), strict=True))
         kind = self.classes_.dtype if set(self.run_.actions) <= set(labels) else object
         return np.array([labels.get(name, name) for name in self.run_.actions], kind)[actions]
@@ -190,11 +197,10 @@ class ImbalancedClassifier(ClassifierMixin, BaseEstimator):
         labelled = Labelled.of(table, schema.classes, schema.options)
         if sample_weight is not None:
             labelled.weights = as_weights(sample_weight, torch.empty(len(table))).numpy()
-        figures = self.run_.evaluate(schema.rows(labelled), table)
-        given = figures.actions, figures.labels
+        result = on_rows(self.run_, labelled)
         if schema.costs.assumed:
-            return float(balanced_accuracy_score(*given[::-1], sample_weight=figures.weights))
-        return float(savings(*given, figures.costs, figures.weights))
+            return float(balanced_accuracy(result.actions, result.labels, result.weights))
+        return float(decision_figures(result, result.actions)["savings"])
 
     def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
         """Write the folder that ``load_run`` and the commands read.
@@ -222,7 +228,8 @@ class ImbalancedClassifier(ClassifierMixin, BaseEstimator):
 
     @property
     def _reading(self) -> FileOptions:
-        return self.run_.schema.options
+        """From ``data`` as it is now, so that an error's remedy needs no second fit."""
+        return _options(self.data, DataOptions, "data")
 
     def _remember_columns(self, X: Any) -> None:
         self.n_features_in_ = X.shape[1]

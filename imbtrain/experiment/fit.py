@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
@@ -15,11 +16,14 @@ from imbtrain.callbacks import Calibrate
 from imbtrain.costs import CostMatrix
 from imbtrain.data.options import changed
 from imbtrain.data.schema import Schema
-from imbtrain.data.source import Splits
+from imbtrain.data.splits import Splits
 from imbtrain.data.streaming import StreamedSplits
 from imbtrain.data.table import suggest
 from imbtrain.ensembles import Ensemble
+from imbtrain.experiment.budgets import check_budget_groups
 from imbtrain.experiment.components import build, build_nested, find, parameters, prepare
+from imbtrain.experiment.evaluation.figures import Evaluation
+from imbtrain.experiment.evaluation.testing import on_test_rows
 from imbtrain.experiment.method import Method, as_spec, as_specs
 from imbtrain.experiment.model_spec import ModelSpec
 from imbtrain.experiment.rebalance import rebalanced
@@ -30,9 +34,11 @@ from imbtrain.models import Classifier
 from imbtrain.seeding import seeded_globally
 from imbtrain.training.loaders import scoring_loader, training_loader
 from imbtrain.training.network import fit_network
-from imbtrain.training.rows import Rows
+from imbtrain.training.splits import stretches
 
 _LEAST_GAIN = 1e-3  # of the log loss that the class shares alone would give
+_STRETCHES = 3  # of time, in each fold
+_LEAST_LATER_ROWS = 100  # of each class, to calibrate on the later half alone
 
 
 @dataclass
@@ -50,12 +56,24 @@ class Fit:
     watchers: Sequence[Callback] = ()
 
     def on(self, splits: Splits) -> Run:
+        return self._trained(splits)[0]
+
+    def measured(self, splits: Splits) -> tuple[Run, Evaluation | None]:
+        """The trained run, and its evaluation if there are test rows."""
+        run, out_of_fold = self._trained(splits)
+        return run, on_test_rows(run, splits, out_of_fold) if splits.test else None
+
+    def _trained(self, splits: Splits) -> tuple[Run, Tensor | None]:
+        out_of_fold = None
         with self.new_run(splits.schema) as run:
             if run.budget_column is not None:  # before any time is spent
-                splits.schema.check_column(run.budget_column, "decision.per")
-            train = self._ensemble if isinstance(run.model, Ensemble) else self._network
-            run.calibrate(*train(run, splits))
-        return run.eval()
+                check_budget_groups(splits.tables.whole, run.budget_column, run.rule.limit)
+            if isinstance(run.model, Ensemble):
+                out_of_fold = self._ensemble(run, splits)
+            else:
+                self._network(run, splits)
+        run.seen, run.schema.usual_gaps = splits.seen, splits.usual_gaps()
+        return run.eval(), out_of_fold
 
     @contextmanager
     def new_run(self, schema: Schema) -> Iterator[Run]:
@@ -80,21 +98,31 @@ class Fit:
         with seeded_globally(self.seed):
             yield Run(schema, spec)
 
-    def _ensemble(self, run: Run, splits: Splits) -> tuple[Tensor, Rows]:
+    def _ensemble(self, run: Run, splits: Splits) -> Tensor:
+        """Returns each training row's out-of-fold logits, or NaN if it was never held out."""
         rows, model = splits.train, run.model
         assert isinstance(model, Ensemble)
-        order = {"groups": rows.groups, "times": rows.times}
+        groups = rows.groups
+        if rows.times is not None:  # folds that trained only on the past would miss the newest rows
+            groups = stretches(rows.times, _STRETCHES * model.folds, groups)
         options, folder = self._trainer_options([]), self.checkpoints
         model.fit(
-            rows.x, rows.y, weights=rows.weights, trainer=options, checkpoints=folder, **order
+            rows.x, rows.y, weights=rows.weights, groups=groups, trainer=options, checkpoints=folder
         )
         model.cpu()
+        held, probs = model.held_out.rows.numpy(), model.held_out.probs.double()
+        logits = probs.new_full((len(rows), rows.num_classes), torch.nan)
+        logits[held] = probs.clamp_min(torch.finfo(torch.float32).tiny).log()
         if splits.val is not None:
-            return run.logits(splits.val.x), splits.val
-        probs = model.held_out.probs.double().clamp_min(torch.finfo(torch.float32).tiny)
-        return probs.log(), rows[model.held_out.rows.numpy()]
+            run.calibrate(run.logits(splits.val.x), splits.val)
+            return logits
+        if rows.times is not None:  # the class shares drift, and the later ones are nearer to come
+            later = held[rows.times[held] >= np.median(rows.times)]
+            held = later if rows.counts(later).min() >= _LEAST_LATER_ROWS else held
+        run.calibrate(logits[held], rows[held])
+        return logits
 
-    def _network(self, run: Run, splits: Splits) -> tuple[Tensor, Rows]:
+    def _network(self, run: Run, splits: Splits) -> None:
         (rows, sampler, counts), val = rebalanced(self.method, splits, self.seed), splits.val
         assert val
         assert val.costs
@@ -122,7 +150,7 @@ class Fit:
             ),
             val_dataloaders=scoring_loader(val, val_priced),
         )
-        return run.logits(val.x), val
+        run.calibrate(run.logits(val.x), val)
 
     @property
     def head(self) -> str | None:

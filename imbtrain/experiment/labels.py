@@ -12,7 +12,7 @@ from sklearn.utils.validation import column_or_1d
 from imbtrain.data.classes import MAX_CLASSES, Classes
 from imbtrain.data.options import DataOptions, Name
 from imbtrain.data.table import Table
-from imbtrain.data.values import key_of
+from imbtrain.data.values import MISSING, key_of, tidy
 
 
 def read_labels(table: Table, y: Any, target: Name | None) -> tuple[NDArray[Any], str]:
@@ -50,15 +50,17 @@ def class_indices(
     ``is_sided`` says whether it matters which of two classes is the positive one.
     """
     indices, distinct = pd.factorize(labels, sort=True)
-    classes = Classes([str(label) for label in distinct.tolist()])
-    if not 2 <= len(classes) <= MAX_CLASSES:
-        raise ValueError(f"y holds {len(classes)} class(es). Pass from 2 to {MAX_CLASSES:,}.")
-    keys = pd.Index(map(key_of, classes.names))
+    names = [str(label) for label in distinct.tolist()]
+    if not 2 <= len(names) <= MAX_CLASSES:
+        raise ValueError(f"y holds {len(names)} class(es). Pass from 2 to {MAX_CLASSES:,}.")
+    exact = bool(options.exact_labels) or any(key_of(name) in MISSING for name in names)
+    classes = Classes(names, exact=exact)
+    keys = pd.Index(map(tidy if options.exact_labels else key_of, names))
     if keys.has_duplicates:
         alike = distinct[keys == keys[keys.duplicated()][0]].tolist()
         raise ValueError(
-            f"y holds {alike}, which look like one class. Spell them alike, or give them "
-            "clearly different names."
+            f"y holds {alike}, which look like one class. Spell them alike or, if they differ in "
+            "more than spaces, set data.exact_labels to keep them apart."
         )
     positive = 1
     if options.positive is not None:

@@ -17,7 +17,7 @@ from imbtrain.data.cost_spec import CostSpec
 from imbtrain.data.encoding import Encoder
 from imbtrain.data.options import CostOptions, DataOptions
 from imbtrain.data.schema import Schema
-from imbtrain.experiment.evaluation import Evaluation
+from imbtrain.experiment.evaluation.figures import Evaluation
 from imbtrain.experiment.fit import Fit
 from imbtrain.experiment.run import Run
 from imbtrain.training.rows import Rows
@@ -52,7 +52,10 @@ def fit_on_datamodule(
     evaluation = None
     if is_overridden("test_dataloader", data):
         data.setup("test")
-        evaluation = run.evaluate_logits(*scored(data.test_dataloader()))
+        logits, rows = scored(data.test_dataloader())
+        scores, actions = run.decide(logits, costs)
+        evaluation = Evaluation(schema, rows.y, costs, None, scores, actions, run.spec.calibrated)
+        evaluation.scarce = run.scarce_action(len(rows))
     module.cpu()
     return run, evaluation
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from imbtrain.data.source import Splits
+from imbtrain.data.splits import Splits
 from imbtrain.data.streaming import StreamedSplits
 from imbtrain.experiment.components import build, check_arguments
 from imbtrain.experiment.method import Method, as_spec, as_specs

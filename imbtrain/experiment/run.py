@@ -1,43 +1,37 @@
 """A trained model with all that it needs to score and decide new rows."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
+from itertools import chain, pairwise
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from safetensors import SafetensorError
-from torch import Tensor, nn
+from torch import Tensor
 
-from imbtrain.checks import as_logits
-from imbtrain.costs import CostMatrix
+from imbtrain.data.drift import drifted
+from imbtrain.data.leaks.seen import SeenRows
 from imbtrain.data.options import FileOptions, Name
 from imbtrain.data.reading.frames import TableLike
-from imbtrain.data.schema import Labelled, Schema
-from imbtrain.data.source import group_codes
+from imbtrain.data.schema import Schema
 from imbtrain.data.table import Table
-from imbtrain.data.values import key_of
-from imbtrain.decision import BestThreshold, Budget, Calibrator, MinExpectedCost, RecallFloor
-from imbtrain.devices import moved_like
-from imbtrain.experiment.components import build
-from imbtrain.experiment.evaluation import Evaluation
+from imbtrain.decision import Budget, MinExpectedCost
+from imbtrain.docstrings import fill_args
+from imbtrain.experiment.evaluation.figures import Evaluation
+from imbtrain.experiment.evaluation.testing import on_table
 from imbtrain.experiment.folder import RUN_FILES, is_first_process, staged
 from imbtrain.experiment.model_spec import ModelSpec
+from imbtrain.experiment.scorer import Scorer
 from imbtrain.experiment.store import Stored, read_run, write_run
-from imbtrain.training.rows import SCORING_ROWS, Features, Rows, chunk_rows, dense
 
 
-class Decisions(NamedTuple):
-    """For each row, its class scores (probabilities, if the run is calibrated) and its action."""
-
-    scores: Tensor
-    actions: Tensor
-
-
-class Run(nn.Module):
+class Run(Scorer):
     """A ``model``, its ``calibrator`` and decision ``rule``, and the ``schema`` of its table.
 
     :func:`load_run` gives one, and so does the ``run_`` of a fitted ``ImbalancedClassifier``.
@@ -57,6 +51,7 @@ class Run(nn.Module):
         >>> sum(len(part) for part in run.predict_chunks(frame))
         80
         >>> logits = run.logits(torch.zeros(3, 1))
+        >>> from imbtrain import CostMatrix
         >>> run.decide(logits, CostMatrix.binary(fp=1, fn=9)).actions.shape
         torch.Size([3])
         >>> evaluation, unlabelled = run.outcome_of_file(frame.assign(target="ok"), FileOptions())
@@ -65,58 +60,16 @@ class Run(nn.Module):
     """
 
     def __init__(self, schema: Schema, spec: ModelSpec, config: str = "") -> None:
-        super().__init__()
-        self.schema, self.spec, self.config = schema, spec, config
-        self.model = spec.model()
-        self.calibrator = Calibrator(spec.outputs)
-        decision = dict(spec.decision)
-        self.budget_column = decision.pop("per", None)
-        if "action" in decision:
-            names = {key_of(name): name for name in schema.costs.actions}
-            decision["action"] = names.get(key_of(decision["action"]), str(decision["action"]))
-        self.rule = build(decision, "decision")
-        self._check_rule()
-
-    @property
-    def actions(self) -> list[str]:
-        """The actions' names, in index order."""
-        return list(self.schema.costs.actions)
-
-    @torch.no_grad()
-    def logits(self, x: Features) -> Tensor:
-        """The model's logits ``(N, C)``, on the CPU. It runs on its own device.
-
-        Args:
-            x: Rows that are already encoded, ``(N, width)``.
-        """
-        size, model = chunk_rows(x, SCORING_ROWS), self.model.eval()
-        like = next(model.parameters(), torch.empty(0))
-        batches = (moved_like(dense(x[i : i + size]), like) for i in range(0, x.shape[0], size))
-        parts = [model(batch).cpu() for batch in batches]
-        return as_logits(torch.cat(parts)).double()
-
-    def decide(self, logits: Tensor, costs: CostMatrix, table: Table | None = None) -> Decisions:
-        """The scores ``(N, C)`` and the action indices ``(N,)`` that the run's rule gives.
-
-        Args:
-            logits: ``(N, C)``.
-            costs: For all rows, or for each.
-            table: Holds the column that a budget goes by.
-        """
-        if not self.spec.calibrated:
-            return Decisions(logits[:, self.schema.plain_actions].softmax(1), logits.argmax(1))
-        probs, costs = self.calibrator(logits), self.schema.costs.foreseen(costs)
-        if isinstance(self.rule, BestThreshold | RecallFloor):
-            return Decisions(probs, torch.tensor(self.schema.plain_actions)[self.rule(probs)])
-        if self.budget_column is None:
-            return Decisions(probs, self.rule(probs, costs))
-        if table is None:
-            raise ValueError("decision.per names a column, but there is no table. Leave it out.")
-        groups = group_codes(table, self.budget_column, "decision.per")
-        return Decisions(probs, self.rule(probs, costs, groups))
+        super().__init__(schema, spec)
+        self.config = config
 
     def predict(
-        self, path: TableLike, carry: Sequence[Name] = (), options: FileOptions | None = None
+        self,
+        path: TableLike,
+        carry: Sequence[Name] = (),
+        options: FileOptions | None = None,
+        *,
+        allow_drift: bool = False,
     ) -> pd.DataFrame:
         """A row for each input row: ``p_<class>``, ``decision`` and ``expected_cost``.
 
@@ -125,87 +78,77 @@ class Run(nn.Module):
                 pandas index is kept.
             carry: Columns to copy to the result, such as an id.
             options: How the table is written, where it does not show that itself.
+            allow_drift: Go on although a feature has turned empty or unseen in many rows.
         """
-        scored = pd.concat(self.predict_chunks(path, carry, options), ignore_index=True)
+        chunks = self.predict_chunks(path, carry, options, allow_drift=allow_drift)
+        scored = pd.concat(chunks, ignore_index=True)
         return scored.set_axis(path.index) if isinstance(path, pd.DataFrame) else scored
 
+    @fill_args(predict)
     def predict_chunks(
-        self, path: TableLike, carry: Sequence[Name] = (), options: FileOptions | None = None
+        self,
+        path: TableLike,
+        carry: Sequence[Name] = (),
+        options: FileOptions | None = None,
+        *,
+        allow_drift: bool = False,
     ) -> Iterator[pd.DataFrame]:
-        """What :meth:`predict` gives, in parts, for a file that is too large to load.
-
-        Args:
-            path: A DataFrame, or the path of a file.
-            carry: Columns to copy to the result.
-            options: How the table is written.
-        """
+        """What :meth:`predict` gives, in parts, for a file that is too large to load."""
         reading = path, options or FileOptions()
         is_whole = isinstance(self.rule, Budget)  # its rows compete, so it must see them together
-        carry = [carry] if isinstance(carry, Name) else carry
-        for table in (
+        carry, row = [carry] if isinstance(carry, Name) else carry, 1
+        tables = (
             [self.schema.read_table(*reading)] if is_whole else self.schema.read_chunks(*reading)
-        ):
-            costs = self.schema.costs.matrix(table, realised=False)
-            scores, actions = self.decide(
-                self.logits(self.schema.encoder.encode(table)), costs, table
-            )
-            decisions = pd.Categorical.from_codes(actions.numpy(), self.actions)
-            results: dict[str, Any] = {"decision": decisions}
-            if self.spec.calibrated:
-                names = [f"p_{name}" for name in self.schema.classes.names]
-                results = dict(zip(names, scores.float().numpy().T, strict=True)) | results
-                expected = MinExpectedCost().expected_costs(scores, costs)
-                results["expected_cost"] = (
-                    expected.gather(1, actions[:, None])[:, 0].float().numpy()
-                )
+        )
+        for table, logits in self.checked_logits(tables, allow_drift):
+            results = self._results(table, logits)
             carried = table.frame[list(dict.fromkeys(table.find(name, "carry") for name in carry))]
             for name in results.keys() & set(carried):
                 raise ValueError(f"carry names {name!r}, as is an output column. Rename it.")
-            yield pd.concat([carried, pd.DataFrame(results, index=carried.index)], axis=1)
+            scored = pd.concat([carried, pd.DataFrame(results, index=carried.index)], axis=1)
+            # An empty row of the file gets an empty row, so that the two line up.
+            yield scored.reindex(range(row, row := scored.index[-1] + 1))
 
-    def evaluate(self, rows: Rows, table: Table | None = None) -> Evaluation:
-        return self.evaluate_logits(self.logits(rows.x), rows, table)
+    def checked_logits(
+        self, tables: Iterable[Table], allow_drift: bool
+    ) -> Iterator[tuple[Table, Tensor]]:
+        # Drift is judged on all the parts, before the last is given.
+        unknown, rows = Counter[str](), 0
+        for table, following in pairwise(chain(tables, [None])):
+            assert table is not None
+            logits, rows = self.table_logits(table, unknown), rows + len(table)
+            is_judged = following is None and not allow_drift
+            if is_judged and (changes := drifted(self.schema.usual_gaps, unknown, rows)):
+                raise ValueError(
+                    f"{' '.join(changes[:5])} Check how the table was exported, or pass "
+                    "--allow_drift (in Python, allow_drift=True) to score it all the same."
+                )
+            yield table, logits
 
-    def evaluate_logits(self, logits: Tensor, rows: Rows, table: Table | None = None) -> Evaluation:
-        assert rows.costs
-        decisions, calibrated = self.decide(logits, rows.costs, table), self.spec.calibrated
-        return Evaluation(self.schema, rows.y, rows.costs, rows.weights, *decisions, calibrated)
+    def _results(self, table: Table, logits: Tensor) -> dict[str, Any]:
+        costs = self.schema.costs.matrix(table, realised=False)
+        scores, actions = self.decide(logits, costs, table)
+        decisions = {"decision": pd.Categorical.from_codes(actions.numpy(), self.actions)}
+        if not self.spec.calibrated:
+            return decisions
+        names = [f"p_{name}" for name in self.schema.classes.names]
+        expected = MinExpectedCost().expected_costs(scores, costs).gather(1, actions[:, None])
+        probs = dict(zip(names, scores.float().numpy().T, strict=True))
+        return probs | decisions | {"expected_cost": expected[:, 0].float().numpy()}
 
-    def outcome_of_file(self, path: TableLike, options: FileOptions) -> tuple[Evaluation, int]:
+    def outcome_of_file(
+        self, path: TableLike, options: FileOptions, *, allow_seen: bool = False
+    ) -> tuple[Evaluation, int]:
         """The evaluation on a table's labelled rows, and how many rows have no label.
 
         Args:
             path: A DataFrame, or the path of a file.
             options: How the table is written.
+            allow_seen: Go on although the model was trained on some of the rows.
         """
         table = self.schema.read_table(path, options)
-        rows = Labelled.of(table, self.schema.classes, self.schema.options)
-        if not len(rows.labels):
-            raise ValueError(f"{table.source} has no labels. Use imbtrain predict to score it.")
-        return self.evaluate(self.schema.rows(rows), rows.table), len(table) - len(rows.labels)
-
-    def calibrate(self, logits: Tensor, rows: Rows) -> None:
-        # The logits must come from a model that was not trained on these rows.
-        assert rows.costs
-        if self.spec.calibrated:
-            self.calibrator.fit(logits, rows.y, rows.weights)
-            self.fit_rule(self.calibrator(logits), rows.y, rows.weights, rows.costs)
-
-    def fit_rule(self, probs: Tensor, y: Tensor, weights: Tensor | None, costs: CostMatrix) -> None:
-        """Choose a threshold, if the rule has one, on rows that the model was not trained on.
-
-        Args:
-            probs: Calibrated probabilities, ``(N, C)``.
-            y: Class indices, ``(N,)``.
-            weights: How many real-life rows each row stands for, ``(N,)``.
-            costs: For all rows, or for each.
-        """
-        if isinstance(self.rule, RecallFloor):
-            self.rule.fit(probs, y)
-        elif isinstance(self.rule, BestThreshold):
-            table = costs.by_action[..., self.schema.plain_actions, :]
-            priced = CostMatrix(table, rows="predicted") if self.rule.objective == "cost" else None
-            self.rule.fit(probs, y, weights, priced)
+        evaluation, rows, _ = on_table(self, table, allow_seen)
+        return evaluation, len(table) - len(rows)
 
     def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
         """Write the folder that :func:`load_run` and the commands read.
@@ -219,22 +162,9 @@ class Run(nn.Module):
                 write_run(self.stored(), stage / "result")
 
     def stored(self) -> Stored:
-        return Stored(asdict(self.spec), self.schema.state(), self.state_dict(), self.config)
-
-    def _check_rule(self) -> None:
-        name = type(self.rule).__name__
-        if not self.spec.calibrated and not isinstance(self.rule, MinExpectedCost):
-            raise ValueError(
-                f"The loss builds the costs into the scores, so argmax decides and {name} cannot "
-                "be used. Leave out the decision or the loss."
-            )
-        if isinstance(self.rule, BestThreshold | RecallFloor) and len(self.schema.classes) != 2:
-            raise ValueError(f"{name} is for two classes. Set data.positive, or use another rule.")
-        if isinstance(self.rule, Budget):
-            if self.rule.action not in (1, *self.actions):
-                raise ValueError(f"decision.action={self.rule.action!r} is none of {self.actions}.")
-        elif self.budget_column is not None:
-            raise ValueError(f"decision.per is for Budget, not {name}. Leave it out.")
+        hashes = torch.from_numpy(self.seen.hashes.view(np.int64))
+        seen = {"seen.hashes": hashes, "seen.chance": torch.tensor(float(self.seen.chance))}
+        return Stored(asdict(self.spec), self.schema.state(), self.state_dict() | seen, self.config)
 
 
 def load_run(folder: str | PathLike[str], *, trust: bool = False) -> Run:
@@ -256,6 +186,8 @@ def load_run(folder: str | PathLike[str], *, trust: bool = False) -> Run:
                 "(in Python, trust=True)."
             )
         run = Run(Schema.from_state(stored.schema), spec, stored.config)
+        hashes, chance = (stored.weights.pop(f"seen.{part}") for part in SeenRows._fields)
+        run.seen = SeenRows(hashes.numpy().view(np.uint64).copy(), float(chance))
         run.load_state_dict(stored.weights)
     except (json.JSONDecodeError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
         raise ValueError(

@@ -2,9 +2,11 @@
 
 import json
 import shutil
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -23,10 +25,11 @@ class Stored(NamedTuple):
 
 
 def write_run(run: Stored, folder: Path) -> None:
-    write_json(folder / "run.json", {"format": FORMAT, "model": run.model, "schema": run.schema})
     # Copies, since safetensors refuses tensors that share memory, as tied weights do.
     weights = {name: t.cpu().contiguous().clone() for name, t in run.weights.items()}
     save_file(weights, folder / "weights.safetensors")
+    contents = {"format": FORMAT, "weights_sha256": _checksum(folder)}
+    write_json(folder / "run.json", contents | {"model": run.model, "schema": run.schema})
     shutil.copymode(folder / "run.json", folder / "weights.safetensors")  # it is written private
     if run.config:
         (folder / "config.yaml").write_text(run.config, encoding="utf-8")
@@ -43,6 +46,11 @@ def read_run(folder: Path) -> Stored:
             f"{folder} has run format {contents['format']}, and this imbtrain reads formats up to "
             f"{FORMAT}. Upgrade imbtrain."
         )
+    if contents["format"] > 1 and contents["weights_sha256"] != _checksum(folder):
+        raise ValueError(
+            f"The run in {folder} is damaged: weights.safetensors is not the file that was saved "
+            "with run.json. Copy the whole folder again, or fit it again."
+        )
     text = config.read_text(encoding="utf-8") if config.is_file() else ""
     run = Stored(
         contents["model"], contents["schema"], load_file(folder / "weights.safetensors"), text
@@ -52,7 +60,15 @@ def read_run(folder: Path) -> Stored:
     return run
 
 
+def _checksum(folder: Path) -> str:
+    return sha256((folder / "weights.safetensors").read_bytes()).hexdigest()
+
+
 def _from_format_1(run: Stored) -> None:
+    features = run.schema["encoder"]["features"]
+    complete = (f for f in features if f["kind"] != "category" and not f["marks_missing"])
+    run.schema["usual_gaps"] = {feature["name"]: 0.0 for feature in complete}
+    run.weights.update({"seen.hashes": torch.zeros(0).long(), "seen.chance": torch.tensor(1.0)})
     run.schema["costs"] = run.schema.pop("pricing")
     if run.model["ensemble"] and not run.weights["calibrator.prior"].any():
         run.weights["calibrator.prior"] = run.weights["model.calibrator.prior"]

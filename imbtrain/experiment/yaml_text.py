@@ -45,6 +45,17 @@ def load_yaml(text: str) -> Any:
     return value
 
 
+def read_config(path: str) -> str:
+    """A UTF-8 config file as YAML in ASCII, which means the same under any system's encoding."""
+    try:
+        settings = load_yaml(Path(path).expanduser().read_text("utf-8-sig")) or {}
+    except (UnicodeError, yaml.YAMLError) as error:
+        raise ConfigError(f"{path} is not YAML in UTF-8: {' '.join(str(error).split())}") from error
+    if not isinstance(settings, dict):
+        raise ConfigError(f"{path} holds no settings. Write lines such as 'seed: 1'.")
+    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False)
+
+
 def _check_size(text: str) -> None:
     """Count values as aliases would repeat them, without building any."""
     open_nodes: list[tuple[str | None, int]] = []

@@ -10,6 +10,7 @@ import heapq
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,6 +26,8 @@ from imbtrain.functional.metrics.scores import one_against_rest
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+Keys = dict[str, dict[str, Any]]
 
 _MOST_LINES = 10  # matplotlib's colours repeat after that
 _GUIDE: dict[str, Any] = {"linestyle": ":", "linewidth": 1}
@@ -60,19 +63,27 @@ def plot_precision_recall(
         ['Class 1: AP 0.833']
     """
     ax = _axes(ax, "Recall", "Precision", xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+    keys: Keys = {"Chance": _GUIDE}
     for index, name, scores, positive, w in _lines(probs, labels, weights, names):
         curve = class_curve(scores, positive, w)
         x, y = curve.recall, curve.precision
-        label = f"{name}: AP {area_under_precision(curve):.3f}"
+        label = f"{name}: AP {area_under_precision(curve):#.3g}"
         (line,) = ax.step(torch.cat([x[:1] * 0, x]), torch.cat([y[:1], y]), label=label)
         ax.axhline(float(curve.total_gain / w.sum()), color=line.get_color(), **_GUIDE)
         if actions is not None:
             flagged = _flagged(actions, index) * w
             found = flagged[positive].sum()
-            _mark(ax, found / curve.total_gain, found / flagged.sum(), line)
+            _mark(ax, found / curve.total_gain, found / flagged.sum(), line, keys)
         if precision is not None:
-            _mark(ax, x[y >= precision][-1:], y[y >= precision][-1:], line)
-    return _finish(ax)
+            _mark(
+                ax,
+                x[y >= precision][-1:],
+                y[y >= precision][-1:],
+                line,
+                keys,
+                f"Best at precision {precision:g}",
+            )
+    return _finish(ax, keys)
 
 
 @fill_args(plot_precision_recall)
@@ -100,6 +111,7 @@ def plot_roc(
         ['Class 1: AUC 0.750']
     """
     ax = _axes(ax, "False-positive rate", "Recall", xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+    keys: Keys = {"Chance": _GUIDE}
     for index, name, scores, positive, w in _lines(probs, labels, weights, names):
         curve = class_curve(scores, positive, w)
         x = torch.stack([curve.lost_above, curve.lost], 1).flatten() / curve.total_loss
@@ -109,12 +121,19 @@ def plot_roc(
         if actions is not None:
             flagged = _flagged(actions, index) * w
             alarms, found = flagged[~positive].sum(), flagged[positive].sum()
-            _mark(ax, alarms / curve.total_loss, found / curve.total_gain, line)
+            _mark(ax, alarms / curve.total_loss, found / curve.total_gain, line, keys)
         if fpr is not None:
             allowed = curve.false_positive_rate <= fpr
-            _mark(ax, curve.false_positive_rate[allowed][-1:], curve.recall[allowed][-1:], line)
+            _mark(
+                ax,
+                curve.false_positive_rate[allowed][-1:],
+                curve.recall[allowed][-1:],
+                line,
+                keys,
+                f"Best at a rate of {fpr:g}",
+            )
     ax.plot([0, 1], [0, 1], color="grey", **_GUIDE)
-    return _finish(ax)
+    return _finish(ax, keys)
 
 
 @fill_args(plot_precision_recall)
@@ -152,9 +171,9 @@ def plot_cost_curve(
     thresholds[0] = 1
     best, idle = float(means.min()), float(means[0])
     ax = _axes(ax, "Threshold", "Mean cost", xscale="log")
-    ax.step(thresholds, means, where="post", label=f"One threshold: {best:.3g} at best")
-    ax.axhline(paid, color="black", linestyle="--", linewidth=1, label=f"Decisions: {paid:.3g}")
-    ax.axhline(idle, color="grey", label=f"No row flagged: {idle:.3g}", **_GUIDE)
+    ax.step(thresholds, means, where="post", label=f"One threshold: {_short(best)} at best")
+    ax.axhline(paid, color="black", linestyle="--", linewidth=1, label=f"Decisions: {_short(paid)}")
+    ax.axhline(idle, color="grey", label=f"No row flagged: {_short(idle)}", **_GUIDE)
     # Flagging every row of a rare event can cost a hundred times more, and would hide the valley.
     bottom = min(best, paid)
     reach = max(idle, paid) - bottom or float(means.max()) - bottom or 1
@@ -162,7 +181,7 @@ def plot_cost_curve(
     valley = max(float(thresholds[means.argmin()]), 1e-9)
     ax.set(xlim=(max(float(shown.min()) / 2, valley / 1000), 1))
     ax.set(ylim=(bottom - 0.1 * reach, bottom + 2 * reach))
-    return _finish(ax, "upper right")  # finding the best place would scan every row's point
+    return _finish(ax, {}, "upper right")  # finding the best place would scan every row's point
 
 
 @fill_args(plot_precision_recall)
@@ -187,17 +206,19 @@ def plot_reliability(
         ('Predicted probability', 'log')
     """
     ax = _axes(ax, "Predicted probability", "Actual rate", xscale="log", yscale="log")
-    lowest = 0.1
+    lowest, keys = 0.1, {"Perfect": _GUIDE, "95% interval": {"marker": "|", "linestyle": ""}}
     for _, name, scores, positive, w in _lines(probs, labels, weights, names):
         predicted, actual, low, high = reliability_curve(scores, positive, w)
         seen = actual > 0
         bars = torch.stack([actual - low, high - actual]).clamp_min(0)[:, seen]
         line = ax.errorbar(predicted[seen], actual[seen], bars.numpy(), fmt="o-", label=name)[0]
         ax.plot(predicted[~seen], high[~seen], "v", color=line.get_color(), fillstyle="none")
+        if not seen.all():
+            keys["No case seen: at most"] = {"marker": "v", "linestyle": "", "fillstyle": "none"}
         lowest = min(lowest, float(predicted.min()), float(actual[seen].min()))
     ax.plot([lowest / 2, 1], [lowest / 2, 1], color="grey", **_GUIDE)
     ax.set(xlim=(lowest / 2, 1.2), ylim=(lowest / 2, 1.2))
-    return _finish(ax)
+    return _finish(ax, keys)
 
 
 @fill_args(plot_precision_recall)
@@ -243,15 +264,19 @@ def _lines(
         yield index, name, scores.cpu(), positive.cpu(), moved(w, "cpu", torch.float64)
 
 
+def _short(value: float) -> str:
+    return np.format_float_positional(value, 3, fractional=False, trim="-")
+
+
 def _flagged(actions: TensorLike, index: int) -> Tensor:
     chosen = as_tensor(actions, "actions").cpu()
     return chosen[:, index] == 1 if chosen.shape[1:] > (1,) else chosen.flatten() == index
 
 
-def _mark(ax: Axes, x: Tensor, y: Tensor, line: Any) -> None:
-    ax.plot(
-        x.flatten(), y.flatten(), "o", color=line.get_color(), markeredgecolor="black", zorder=3
-    )
+def _mark(ax: Axes, x: Tensor, y: Tensor, line: Any, keys: Keys, name: str = "Decisions") -> None:
+    shape = "s" if name != "Decisions" and "Decisions" in keys else "o"
+    keys[name] = {"marker": shape, "linestyle": "", "markeredgecolor": "black"}
+    ax.plot(x.flatten(), y.flatten(), color=line.get_color(), zorder=3, **keys[name])
 
 
 def _new_axes(count: int) -> Any:
@@ -266,7 +291,15 @@ def _axes(ax: Axes | None, xlabel: str, ylabel: str, **settings: Any) -> Axes:
     return ax
 
 
-def _finish(ax: Axes, place: Literal["best", "upper right"] = "best") -> tuple[Any, Axes]:
-    if ax.get_legend_handles_labels()[0]:
-        ax.legend(loc=place, fontsize="small")
+def _finish(
+    ax: Axes, keys: Keys, place: Literal["best", "upper right"] = "best"
+) -> tuple[Any, Axes]:
+    """The legend has each line, then in grey the ``keys`` to marks that every class has."""
+    from matplotlib.lines import Line2D
+
+    if lines := ax.get_legend_handles_labels()[0]:
+        marks = [Line2D([], [], color="grey", label=name, **style) for name, style in keys.items()]
+        below: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.18), "ncols": 2}
+        where = below if len(lines) > 3 else {"loc": place}  # or it would hide the lines
+        ax.legend(handles=[*lines, *marks], fontsize="small", **where)
     return ax.figure, ax

@@ -4,7 +4,9 @@ import logging
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile, ZipFile
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -20,6 +22,8 @@ _DEFAULTS: dict[str, Any] = {
     "enable_progress_bar": False,
     "enable_model_summary": False,
 }
+# All of Lightning logs through whichever of its packages was imported last.
+_LOGGERS = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
 _ADVICE = (
     "does not have many workers",
     "the logging interval",
@@ -48,9 +52,18 @@ def fit(module: LightningModule, options: Mapping[str, Any], **data: Any) -> Tra
 def _quietly() -> Iterator[None]:
     """Hold back Lightning's banners, and its advice about a set-up that is ours."""
     with warnings.catch_warnings(), ExitStack() as levels:
-        for logger in map(logging.getLogger, ("lightning.pytorch", "lightning.fabric")):
+        for logger in map(logging.getLogger, _LOGGERS):
             levels.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.WARNING)
         for text in _ADVICE:
             warnings.filterwarnings("ignore", f".*{text}")
         yield
+
+
+def is_intact(checkpoint: Path) -> bool:
+    """Whether it is there and whole. A full disk leaves one that is cut short."""
+    try:
+        with ZipFile(checkpoint) as archive:
+            return archive.testzip() is None
+    except (BadZipFile, OSError):
+        return False

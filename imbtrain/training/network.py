@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from imbtrain.callbacks import DeferredReweighting, RefreshSampler
 from imbtrain.callbacks.checkpoints import read_checkpoint
 from imbtrain.samplers import HardNegativeSampler
-from imbtrain.training.fit import fit
+from imbtrain.training.fit import fit, is_intact
 
 MAX_STEPS = 30_000
 
@@ -72,6 +72,9 @@ def fit_network(
             callbacks.append(best)
         if checkpoints:
             callbacks.append(ModelCheckpoint(checkpoints, "latest", **saving))
+            if not all(map(is_intact, saved := list(checkpoints.glob("*.ckpt")))):
+                for file in saved:  # the latest refers to the best, so neither serves alone
+                    file.unlink(missing_ok=True)
             data["ckpt_path"] = next(checkpoints.glob("latest.ckpt"), None)
         trainer = fit(module, options | {"callbacks": callbacks}, **data)
         if best.best_model_path and trainer.is_global_zero:

@@ -19,13 +19,14 @@ def hold_out(
     """The sorted indices of the rows to train on, and of about ``share`` of each class.
 
     A group stays on one side. With ``times``, the latest rows are held out, whatever their class.
+    With both, the later rows of a group that spans the cut-off are on neither side.
 
     Example:
         >>> hold_out([0, 1, 0, 1], 0.5, times=[4, 3, 2, 1])
         (array([2, 3]), array([0, 1]))
     """
     held = _positions(labels, groups, times, seed) > 1 - share
-    return np.flatnonzero(~held), np.flatnonzero(held)
+    return _split(~held, held, None if times is None else groups)
 
 
 def folds(
@@ -47,7 +48,24 @@ def folds(
         return [(np.flatnonzero(part != i), np.flatnonzero(part == i)) for i in range(count)]
     # The first half only trains, so that no fold learns from a sliver.
     part = np.floor((2 * positions - 1) * count)
-    return [(np.flatnonzero(part < i), np.flatnonzero(part == i)) for i in range(count)]
+    return [_split(part < i, part == i, groups) for i in range(count)]
+
+
+def stretches(times: ArrayLike, count: int, groups: ArrayLike | None = None) -> NDArray[np.intp]:
+    """Number the rows by ``count`` stretches of time of like size. A group goes by its last row."""
+    places = (_positions(np.zeros(np.size(times)), None, times, 0) * count).astype(np.intp)
+    if groups is None:
+        return places
+    member = np.unique(np.asarray(groups), return_inverse=True)[1]
+    last = np.zeros(member.max() + 1, np.intp)
+    np.maximum.at(last, member, places)
+    return last[member]
+
+
+def _split(kept: NDArray[np.bool_], held: NDArray[np.bool_], groups: ArrayLike | None) -> Split:
+    if groups is not None:
+        held = held & ~np.isin(groups, np.asarray(groups)[kept])
+    return np.flatnonzero(kept), np.flatnonzero(held)
 
 
 def _positions(
@@ -56,8 +74,6 @@ def _positions(
     """A place in (0, 1) for each row, such that cutting anywhere gives a valid split."""
     classes = np.asarray(labels).astype(np.intp)
     if times is not None:
-        if groups is not None:
-            raise ValueError("groups and times are both given. Split by one of them.")
         _, moment, ties = np.unique(np.asarray(times), return_inverse=True, return_counts=True)
         return (ties.cumsum() - ties / 2)[moment] / len(classes)
     if groups is None:

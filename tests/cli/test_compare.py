@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from imbtrain.cli import compare
+from imbtrain.experiment.fit import Fit
 
 METHODS = """
 folds: 2
@@ -50,7 +51,7 @@ def test_every_built_in_method_runs(imbtrain):
 
 
 def test_a_stopped_comparison_continues(imbtrain, monkeypatch):
-    train, calls = compare.Fit.on, []
+    train, calls = Fit.on, []
 
     def stopping(*args, **kwargs):
         calls.append(args)
@@ -58,7 +59,7 @@ def test_a_stopped_comparison_continues(imbtrain, monkeypatch):
             raise KeyboardInterrupt
         return train(*args, **kwargs)
 
-    monkeypatch.setattr(compare.Fit, "on", stopping)
+    monkeypatch.setattr(Fit, "on", stopping)
     command = f"compare {imbtrain.quick} --folds 2 --methods [undersampling] --out out"
     with pytest.raises(SystemExit, match="interrupted"):
         imbtrain(command)

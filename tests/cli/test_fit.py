@@ -253,7 +253,7 @@ def test_sparse_files(method, imbtrain):
 
 @pytest.mark.parametrize("split", ["", "--data.group ref", "--data.time day"])
 def test_parquet_streams_in_chunks(split, imbtrain, monkeypatch):
-    monkeypatch.setattr("imbtrain.data.reading.files.CHUNK_CELLS", 6000)
+    monkeypatch.setattr("imbtrain.data.reading.parquet.CHUNK_CELLS", 6000)
     monkeypatch.setattr("imbtrain.data.streaming._SAMPLE_CELLS", 6000)
     payments(12_000).to_parquet("t.parquet")
     figures = imbtrain.fit(f"--data.path t.parquet --data.stream true {split}")

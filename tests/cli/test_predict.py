@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from sklearn import metrics
 
+import imbtrain as it
 from tests.support import payments
 
 PRICED = "--network MLP --costs.fp 30 --costs.tp 30 --costs.fn amount"
@@ -56,7 +57,7 @@ def test_outputs_never_replace_a_file_unasked(imbtrain):
 
 def test_a_budget_holds_in_each_group_across_chunks(imbtrain, monkeypatch):
     imbtrain.fit("--network MLP --decision '{use: Budget, action: fraud, limit: 2, per: shop}'")
-    monkeypatch.setattr("imbtrain.data.reading.files.CHUNK_CELLS", 600)
+    monkeypatch.setattr("imbtrain.data.reading.parquet.CHUNK_CELLS", 600)
     payments(400).to_parquet("new.parquet")
     output = imbtrain("predict run new.parquet --carry shop")
     scored = pd.read_csv(io.StringIO(output.out))
@@ -117,3 +118,74 @@ def test_a_realised_loss_gives_no_label_away(otherwise, imbtrain):
     assert figures["decisions"]["precision"] < 0.3
     assert any("only once the outcome is known" in note for note in figures["notes"])
     assert len(imbtrain("predict run new.csv").out.splitlines()) == 401
+
+
+def test_output_lines_up_with_input(imbtrain):
+    imbtrain.fit("--network MLP --data.drop [day,shop]")
+
+    def scored(text, run="run"):
+        Path("t.csv").write_text(text)
+        return pd.read_csv(io.StringIO(imbtrain(f"predict {run} t.csv").out)).p_fraud.notna()
+
+    assert scored("amount,risk\n1,2\n,\n\n3,4\n,\n").tolist() == [True] * 4
+    with pytest.warns(UserWarning, match="empty rows"):
+        assert scored("id,amount,risk\na,1,2\n,,\nb,3,4\n,,\n").tolist() == [True, False, True]
+    imbtrain.fit("--network MLP --data.drop [day,shop,amount]", "lone")
+    assert scored("risk\n1\n\n2\n\n", "lone").tolist() == [True] * 3
+
+
+@pytest.mark.parametrize("change", [{"risk": np.nan}, {"shop": "WEB-01"}])
+def test_a_feature_that_has_turned_empty_or_unseen_stops(change, imbtrain, monkeypatch):
+    imbtrain.fit()
+    new = payments(400, seed=1)
+    new.assign(**change).to_csv("t.csv")
+    error = imbtrain.fails("predict run t.csv --out scored.csv")
+    assert f"{next(iter(change))!r} is empty or holds unseen values in 100% of 400 rows" in error
+    assert not Path("scored.csv").exists()
+    assert len(imbtrain("predict run t.csv --allow_drift").out.splitlines()) == 401
+    assert "100% of 400 rows" in imbtrain("evaluate run t.csv").out
+    assert len(it.load_run("run").predict(new.assign(**change).head(20))) == 20
+    # A sorted file is judged whole, not by its first chunk.
+    monkeypatch.setattr("imbtrain.data.encoding.CHUNK_CELLS", 300)
+    assert len(it.load_run("run").predict(pd.concat([new.assign(**change)[:70], new]))) == 470
+
+
+@pytest.mark.parametrize("copies", [1, 3])
+def test_evaluate_stops_on_training_rows(copies, imbtrain):
+    pd.concat([payments(800)] * copies).to_csv("train.csv", index=False)
+    imbtrain.fit()
+    some = pd.concat([payments(800).head(40), payments(400, seed=1)])
+    some.assign(day=pd.to_datetime(some.day), ref=0).to_parquet("t.parquet")
+    assert "--allow_seen" in imbtrain.fails("evaluate run t.parquet")
+    assert "too good" in imbtrain("evaluate run t.parquet --allow_seen").out
+    assert "too good" not in imbtrain("evaluate run new.csv").out
+
+
+def test_evaluate_takes_rows_that_equal_training_rows_by_chance(imbtrain):
+    for name, seed in ("train.csv", 0), ("new.csv", 1):
+        table = payments(800, seed).round({"risk": 1, "amount": -2})
+        table.drop(columns="day").to_csv(name, index=False)
+    imbtrain.fit()
+    imbtrain("evaluate run new.csv")
+    assert "--allow_seen" in imbtrain.fails("evaluate run train.csv")
+
+
+@pytest.mark.parametrize("damage", ["zeroed", "swapped"])
+def test_weights_that_are_not_the_runs_own_stop(damage, imbtrain):
+    imbtrain.fit()
+    imbtrain.fit("--network MLP --seed 1", "other")
+    own, other = (Path(name, "weights.safetensors").read_bytes() for name in ("run", "other"))
+    broken = other if damage == "swapped" else own[:-2000] + bytes(1000) + own[-1000:]
+    Path("run/weights.safetensors").write_bytes(broken)
+    assert "not the file that was saved" in imbtrain.fails("predict run new.csv")
+
+
+def test_a_budget_by_timestamp_goes_by_the_local_day(imbtrain):
+    table = payments(800)
+    table["when"] = pd.date_range("2024-01-01", periods=800, freq="18min", tz="Asia/Tokyo")
+    table.assign(second=range(800)).to_csv("train.csv", index=False)
+    budget = "--network MLP --data.drop [when] --decision '{use: Budget, limit: 2, per: %s}'"
+    assert "hold nothing back" in imbtrain.fails(f"fit {imbtrain.quick} {budget % 'second'}")
+    imbtrain.fit(budget % "when")
+    alerts = it.load_run("run").predict("train.csv").decision == "fraud"
+    assert alerts.groupby(table.when.dt.date).sum().tolist() == [2] * 10

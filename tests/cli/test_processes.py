@@ -29,6 +29,7 @@ def test_a_built_wheel_fits_and_then_predicts_from_the_folder_alone(imbtrain, tm
 
     fit = python("site/bin/imbtrain", "fit", *imbtrain.quick.split(), **installed)
     assert "Plain argmax" in fit.stdout, fit.stderr
+    assert "GPU available" not in fit.stderr
     Path("train.csv").unlink()
     Path("runs/train").rename("moved")
     python(

@@ -87,7 +87,7 @@ def test_roles_of_columns(clean, tmp_path):
     assert "'ref'" in clean.notes[0]
     priced = load(tmp_path / "t.csv", CLEAN, costs=CostOptions(fp=1, fn="amount"))
     assert "amount" not in [feature.name for feature in priced.schema.encoder.features]
-    assert "could leak" in priced.notes[1]
+    assert "could leak" in priced.notes[0]
     paid = torch.cat(
         [rows.costs.by_action[:, 0, 1] for rows in (priced.train, priced.val, priced.test)]
     )
@@ -193,9 +193,9 @@ def test_a_saved_index_that_follows_the_class_is_no_feature(ending, tmp_path):
 def test_the_positive_class_is_the_rarer_in_real_life(tmp_path):
     log = TABLE.assign(label=["fraud", "legit"] * 60, w=[1, 50] * 60).to_csv(index=False)
     for options in ({"weight": "w"}, {"true_rate": {"legit": 0.99}}, {"positive": "fraud"}):
-        assert load(tmp_path / "t.csv", log, **options).classes == ["legit", "fraud"]
+        assert load(tmp_path / "t.csv", log, drop="w", **options).classes == ["legit", "fraud"]
     with pytest.raises(ValueError, match=r"data\.positive"):
-        load(tmp_path / "t.csv", log, true_rate=0.01)
+        load(tmp_path / "t.csv", log, drop="w", true_rate=0.01)
 
 
 def test_numbered_classes_are_in_numeric_order(tmp_path):

@@ -249,7 +249,8 @@ def test_every_public_name_is_tried_on_a_gpu():
     }
     within_others = {"MLP", "CosineHead", "DataLoader", "EpochSampler", "Interpolated"}
     in_training = {"Classifier", "EmbeddingLoss", "TableDataModule", "embed", "load_run"}
-    assert untried - CASES.keys() == within_others | in_training
+    in_training.add("ImbalancedClassifier")
+    assert untried - CASES.keys() == within_others | in_training | {"Resampler"}  # takes no tensors
 
 
 def test_a_generator_on_the_device_or_none_will_do(gpu):

@@ -170,7 +170,7 @@ def test_no_ordinary_step_waits_on_the_host(name, costs_by_row, cuda):
         """As the first callback it opens each step, and its twin as the last closes it."""
 
         def on_train_batch_start(self, trainer, *_):
-            if self is first and trainer.global_step > 33:
+            if self is first and 33 < trainer.global_step < 50:  # the last step refits
                 self.watching = watch()
                 waits.append(self.watching.__enter__())
 
@@ -182,7 +182,7 @@ def test_no_ordinary_step_waits_on_the_host(name, costs_by_row, cuda):
     if costs_by_row and name != "Calibrate":  # which refuses such a loss
         module = it.Classifier(it.MLP(6, 2), it.CostWeightedCrossEntropy(unit=1), costs=priced)
     fit([first, CALLBACKS[name](), Watch()], device, module, steps=51)
-    assert waits == [[]] * 17
+    assert waits == [[]] * 16
 
 
 @pytest.mark.parametrize("name", ENSEMBLES)
@@ -250,6 +250,12 @@ def test_fit_predict_and_evaluate(imbtrain, method, gpu, tmp_path):
 def test_compare(imbtrain, gpu, tmp_path):
     imbtrain(f"compare {TABLE} --methods embedding --folds 2 --trainer.max_steps 20 --out methods")
     assert json.loads((tmp_path / "methods/metrics.json").read_text())["failed"] == {}
+
+
+def test_the_estimator(imbtrain, gpu):
+    rows, trainer = payments(400), {"accelerator": gpu.type, "max_steps": 30}
+    model = it.ImbalancedClassifier(network="MLP", trainer=trainer, data={"target": "label"})
+    assert model.fit(rows).score(rows, rows.label) > 0.7
 
 
 def test_a_table_datamodule(imbtrain, gpu):

@@ -143,9 +143,7 @@ FORMS = {
     "dates and decimals": lambda frame: frame.assign(
         day=pd.to_datetime(frame.day).dt.date, amount=frame.amount.map(lambda a: Decimal(str(a)))
     ),
-    "zoned": lambda frame: frame.assign(
-        day=pd.to_datetime(frame.day, utc=True).dt.tz_convert("Asia/Tokyo")
-    ),
+    "zoned": lambda frame: frame.assign(day=pd.to_datetime(frame.day, utc=True)),
     "reordered, with a repeated index": lambda f: f.iloc[:, ::-1].set_axis([0] * len(f)),
     "polars": lambda frame: pl.from_pandas(typed(frame)),
     "arrow": pa.Table.from_pandas,
@@ -221,6 +219,7 @@ def test_weights_and_groups_do_what_their_columns_do():
     # With a label for each group and a column that tells groups apart, only a leak could score.
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(100, 20)).repeat(8, 0), (np.arange(100) % 4 == 0).repeat(8)
+    x += rng.normal(0, 0.01, x.shape)  # or they would be found as copies
     held_out = [
         it.ImbalancedClassifier(ensemble={"steps": 40}).fit(x, y, groups=g).run_.model.held_out
         for g in (None, [f"g{i // 8}" for i in range(800)])

@@ -20,7 +20,7 @@ def run(request):
 def test_a_frame_scores_as_its_file_does_and_keeps_its_index(run, tmp_path, monkeypatch):
     NEW.to_csv(tmp_path / "new.csv", index=False)
     expected = run.predict(tmp_path / "new.csv")
-    monkeypatch.setattr("imbtrain.data.schema.CHUNK_CELLS", 300)
+    monkeypatch.setattr("imbtrain.data.encoding.CHUNK_CELLS", 300)
     assert len(list(run.predict_chunks(NEW))) > 1
     pd.testing.assert_frame_equal(run.predict(pl.from_pandas(NEW)), expected)
     for rows in NEW.iloc[::-3], NEW.iloc[[7]]:

@@ -179,5 +179,7 @@ def test_many_classes_odd_names_and_no_positives(plot):
     names = [rf"_$\{i}$" for i in range(12)]
     figure, ax = plot(torch.randn(120, 12).softmax(1), torch.arange(120) % 12, names=names)
     figure.savefig(io.BytesIO(), format="svg")
-    assert len(ax.get_legend().get_texts()) == 10
+    entries = [text.get_text() for text in ax.get_legend().get_texts()]
+    assert sum(entry.startswith("Class") for entry in entries) == 10
+    assert entries[10] in ("Chance", "Perfect")
     assert plot([0.1, 0.2], [0, 0])[1].get_legend() is None

@@ -1,25 +1,32 @@
-"""Read CSV, TSV, Parquet, xlsx, npz and svmlight files as tables."""
+"""Read a file, or rows that are in memory, as tables."""
 
+import lzma
+import re
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import duckdb
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet as pq
 from python_calamine import CalamineError
 from scipy.sparse import csr_array
 
 from imbtrain.data.options import FileOptions, changed
-from imbtrain.data.reading.frames import TableLike, as_table, from_arrow, numbered
-from imbtrain.data.reading.grids import csv_cells, sheet_cells, under_header
-from imbtrain.data.table import CHUNK_CELLS, Table, check_names
+from imbtrain.data.reading.arff import is_arff, read_arff
+from imbtrain.data.reading.frames import TableLike, as_table, from_pandas, numbered
+from imbtrain.data.reading.grids import csv_cells, opened, sheet_cells, under_header
+from imbtrain.data.reading.notation import IsParsed, with_notation
+from imbtrain.data.reading.parquet import is_parquet, read_parquet
+from imbtrain.data.table import Notation, Table, check_names, vector_of
 
-_PARQUET = {".parquet", ".pq"}
+_UNKNOWN = Notation()
+_NO_TABLE = re.compile(r"/$|(^|/)(\.|__MACOSX/|(readme|licen[cs]e)[^/]*$)", re.IGNORECASE)
 _WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods"}
 _SVMLIGHT = {".svm", ".svmlight", ".libsvm"}
 _UNREADABLE = (
@@ -27,20 +34,18 @@ _UNREADABLE = (
     pa.ArrowException,
     CalamineError,
     zipfile.BadZipFile,
+    pd.errors.ParserError,
+    lzma.LZMAError,
     EOFError,
     OSError,
 )
 
 
-def is_parquet(path: str | Path) -> bool:
-    return not _PARQUET.isdisjoint(map(str.lower, Path(path).suffixes))
-
-
 def check_reading(options: FileOptions, paths: Sequence[str]) -> None:
     """Refuse a setting for a kind of file that none of ``paths`` is."""
-    endings = [{ending.lower() for ending in Path(path).suffixes} for path in paths]
-    has_text = any(own.isdisjoint({*_PARQUET, *_WORKBOOKS, *_SVMLIGHT, ".npz"}) for own in endings)
-    has_workbook = any(own & _WORKBOOKS for own in endings)
+    endings = [_endings(path) for path in paths if not is_parquet(path)]
+    has_text = any(own.isdisjoint({*_WORKBOOKS, *_SVMLIGHT, ".npz"}) for own in endings)
+    has_workbook = any(own & {*_WORKBOOKS, ".zip"} for own in endings)
     for name, kind, is_there in (
         ("encoding", "text file", has_text),
         ("separator", "text file", has_text),
@@ -50,18 +55,30 @@ def check_reading(options: FileOptions, paths: Sequence[str]) -> None:
             raise ValueError(f"data.{name} is for a {kind}, and there is none. Leave it out.")
 
 
-def read_table(source: TableLike, options: FileOptions, expected: Sequence[object]) -> Table:
+def read_table(
+    source: TableLike,
+    options: FileOptions,
+    expected: Sequence[object],
+    is_parsed: IsParsed = lambda name: True,
+    usual: Notation = _UNKNOWN,
+) -> Table:
     """A whole file, or rows that are in memory. See :func:`read_chunks`."""
-    if not isinstance(source, str | PathLike):
-        return as_table(source, options)
-    first, *rest = _read_file(fspath(source), options, expected)
+    table, *rest = _chunks(source, options, expected)
     if rest:
-        first.frame = pd.concat([first.frame, *(chunk.frame for chunk in rest)])
-    return first
+        frame = pd.concat([table.frame, *(chunk.frame for chunk in rest)])
+        for name in {vector_of(name) for name in frame if name.endswith("[0]")} & set(frame):
+            replace(table, frame=frame[[name]]).column(f"{name}[0]", "a vector")  # may refuse
+            del frame[name]
+        table.frame = frame
+    return next(with_notation(lambda: [table], is_parsed, usual))
 
 
 def read_chunks(
-    source: TableLike, options: FileOptions, expected: Sequence[object]
+    source: TableLike,
+    options: FileOptions,
+    expected: Sequence[object],
+    is_parsed: IsParsed = lambda name: True,
+    usual: Notation = _UNKNOWN,
 ) -> Iterator[Table]:
     """The rows in order, as one or more tables.
 
@@ -70,40 +87,65 @@ def read_chunks(
         options: How it is written.
         expected: Names of columns, by which the header is told from a title above it. Where no
             row holds one, the columns are named ``column1``, ``column2`` and so on.
+        is_parsed: Whether a column may show how numbers and dates are written.
+        usual: The notation to assume where none does.
     """
-    if isinstance(source, str | PathLike):
-        return _read_file(fspath(source), options, expected)
-    return iter([as_table(source, options)])
+    return with_notation(lambda: _chunks(source, options, expected), is_parsed, usual)
 
 
-def _read_file(path: str, options: FileOptions, expected: Sequence[object]) -> Iterator[Table]:
-    with readable(path, options) as file:
-        endings = {ending.lower() for ending in file.suffixes}
-        if is_parquet(file):
-            tables = read_parquet(file, options)
-        elif ".npz" in endings:
-            tables = _read_arrays(file, options)
-        elif endings & _SVMLIGHT:
-            tables = _read_svmlight(file, options)
-        elif endings & _WORKBOOKS:
-            tables = under_header(file, options, sheet_cells(file, options, expected), expected)
-        else:
-            tables = under_header(file, options, csv_cells(file, options, expected), expected)
-        rows = 0
-        for table in tables:
-            if len(table):
-                table.frame.index = pd.RangeIndex(rows + 1, rows + 1 + len(table))
-                rows += len(table)
-                yield table
-    if not rows:
+def _chunks(source: TableLike, options: FileOptions, expected: Sequence[object]) -> Iterator[Table]:
+    if not isinstance(source, str | PathLike):
+        yield as_table(source, options)
+        return
+    has_rows = False
+    with readable(fspath(source), options) as file, _unzipped(file) as inner:
+        for table in filter(len, _read_file(inner, str(file), options, expected)):
+            has_rows = True
+            yield table
+    if not has_rows:
         raise ValueError(f"{file} has no data rows. Check that it is the right file.")
+
+
+def _read_file(
+    file: Path, name: str, options: FileOptions, expected: Sequence[object]
+) -> Iterator[Table]:
+    endings = _endings(file)
+    if is_parquet(file):
+        return read_parquet(file, options)
+    if ".npz" in endings:
+        return _read_arrays(file, options)
+    if endings & _SVMLIGHT:
+        return _read_svmlight(file, options)
+    if is_arff(file, options):
+        return iter([read_arff(file, options)])
+    cells = sheet_cells if endings & _WORKBOOKS else csv_cells
+    return under_header(name, options, cells(file, options, expected), expected)
+
+
+def _endings(path: str | Path) -> set[str]:
+    return set(map(str.lower, Path(path).suffixes))
+
+
+@contextmanager
+def _unzipped(file: Path) -> Iterator[Path]:
+    """The one table in a zip archive, or any other file itself."""
+    if file.suffix.lower() != ".zip":
+        yield file
+        return
+    with zipfile.ZipFile(file) as archive, TemporaryDirectory() as folder:
+        names = [name for name in archive.namelist() if not _NO_TABLE.search(name)]
+        if len(names) != 1:
+            raise ValueError(f"{file} holds the files {names[:10]}. Unzip it, and name one table.")
+        yield Path(archive.extract(names[0], folder))
 
 
 @contextmanager
 def readable(path: str | Path, options: FileOptions) -> Iterator[Path]:
     """The file at ``path``. A failure to read it becomes an error that names it."""
     file = Path(path).expanduser()
-    if not file.is_file():
+    if file.is_dir() and not is_parquet(file):
+        raise ValueError(f"{file} is a folder with no Parquet file in it. Name the table's file.")
+    if not file.exists():
         raise ValueError(f"There is no file at {file}. Check the path.")
     try:
         yield file
@@ -117,23 +159,6 @@ def readable(path: str | Path, options: FileOptions) -> Iterator[Path]:
         raise ValueError(f"{file} cannot be read: {cause}") from error
 
 
-def read_parquet(
-    file: Path, options: FileOptions, shuffle: np.random.Generator | None = None
-) -> Iterator[Table]:
-    """A Parquet file in chunks. With ``shuffle``, its row groups come in random order."""
-    with pq.ParquetFile(file, pre_buffer=False, buffer_size=2**20) as parquet:
-        names = parquet.schema_arrow.names
-        check_names(file, names)
-        sizes = [parquet.metadata.row_group(i).num_rows for i in range(parquet.num_row_groups)]
-        firsts = np.cumsum([1, *sizes])
-        for group in range(len(sizes)) if shuffle is None else shuffle.permutation(len(sizes)):
-            row = firsts[group]
-            for batch in parquet.iter_batches(CHUNK_CELLS // max(len(names), 1), [group]):
-                frame = from_arrow(batch)
-                frame.index = pd.RangeIndex(row, row := row + len(frame))
-                yield Table(str(file), frame, options)
-
-
 def _read_arrays(file: Path, options: FileOptions) -> Iterator[Table]:
     """Each one-dimensional array is a column, and so is each column of a wider one."""
     with zipfile.ZipFile(file), np.load(file, allow_pickle=False) as archive:
@@ -143,7 +168,7 @@ def _read_arrays(file: Path, options: FileOptions) -> Iterator[Table]:
         raise ValueError(f"The arrays in {file} have lengths {lengths}. Give each one row a case.")
     frame = pd.concat([numbered(name, array) for name, array in arrays.items()], axis=1)
     check_names(file, frame.columns)
-    yield Table(str(file), frame, options, positional=True)
+    yield Table(str(file), from_pandas(frame), options, positional=True).numbered_from(1)
 
 
 def _read_svmlight(file: Path, options: FileOptions) -> Iterator[Table]:
@@ -151,8 +176,10 @@ def _read_svmlight(file: Path, options: FileOptions) -> Iterator[Table]:
 
     try:
         # Read as zero-based whatever it is, so that an index means the same in every file.
-        features, labels = load_svmlight_file(str(file), dtype=np.float32, zero_based=True)
+        with opened(file, "rb") as lines:
+            features, labels = load_svmlight_file(lines, dtype=np.float32, zero_based=True)
     except (ValueError, OverflowError) as error:
         raise ValueError(f"{file} is not lines of 'label index:value ...': {error}") from error
     labels = labels.astype(int) if (labels % 1 == 0).all() else labels
-    yield Table(str(file), pd.DataFrame({"target": labels}), options, csr_array(features))
+    frame = pd.DataFrame({"target": labels})
+    yield Table(str(file), frame, options, csr_array(features)).numbered_from(1)

@@ -29,7 +29,7 @@ def as_table(rows: TableLike, options: FileOptions) -> Table:
     if issparse(rows):
         frame, sparse = pd.DataFrame(index=range(rows.shape[0])), csr_array(rows)
     elif isinstance(rows, pd.DataFrame):
-        frame = _from_pandas(rows)
+        frame = from_pandas(rows)
     elif is_frame(rows):
         frame = from_arrow(pa.table(rows))
     else:
@@ -39,11 +39,11 @@ def as_table(rows: TableLike, options: FileOptions) -> Table:
                 f"The rows have shape {array.shape}. Pass a DataFrame, or an array (N, columns)."
             )
         names = [f"column{i + 1}" for i in range(array.shape[1])]
-        frame = _from_pandas(pd.DataFrame(array, columns=names))
+        frame = from_pandas(pd.DataFrame(array, columns=names))
     if not len(frame):
         raise ValueError(f"{_SOURCE} has no rows. Pass at least one.")
-    frame = frame.set_axis(pd.RangeIndex(1, len(frame) + 1))
-    return Table(_SOURCE, frame, options, sparse, positional=sparse is None and not is_frame(rows))
+    positional = sparse is None and not is_frame(rows)
+    return Table(_SOURCE, frame, options, sparse, positional).numbered_from(1)
 
 
 def from_arrow(table: pa.Table | pa.RecordBatch) -> pd.DataFrame:
@@ -51,9 +51,8 @@ def from_arrow(table: pa.Table | pa.RecordBatch) -> pd.DataFrame:
     check_names(_SOURCE, table.schema.names)
     parts = []
     for name, cells in zip(table.schema.names, table.columns, strict=True):
-        if _holds_vectors(cells):
-            values = pc.list_flatten(cells).to_numpy(zero_copy_only=False)
-            parts.append(numbered(name, values.reshape(len(cells), -1)))
+        if (vectors := _vectors(cells)) is not None:
+            parts.append(numbered(name, vectors))
         elif pa.types.is_integer(cells.type):
             # With gaps they would become floats, and long ids would lose their last digits.
             parts.append(pd.Series(pd.arrays.ArrowExtensionArray(cells), name=name))
@@ -68,7 +67,7 @@ def numbered(name: str, array: NDArray[Any]) -> pd.DataFrame:
     return pd.DataFrame(flat, columns=names)
 
 
-def _from_pandas(frame: pd.DataFrame) -> pd.DataFrame:
+def from_pandas(frame: pd.DataFrame) -> pd.DataFrame:
     names = list(map(str, frame.columns))
     check_names(_SOURCE, names)
     frame = frame.set_axis(names, axis=1).reset_index(drop=True)
@@ -76,10 +75,9 @@ def _from_pandas(frame: pd.DataFrame) -> pd.DataFrame:
         return frame
     parts = []
     for name, cells in frame.items():
-        is_nested = isinstance(cells.dtype, pd.ArrowDtype) or (
-            cells.dtype == object and len(cells) and isinstance(cells.iloc[0], list | np.ndarray)
-        )
-        parts.append(from_arrow(pa.table({name: cells})) if is_nested else _readable(cells))
+        first = next(iter(cells.dropna()), None) if cells.dtype == object else None
+        is_arrow = isinstance(cells.dtype, pd.ArrowDtype) or isinstance(first, list | np.ndarray)
+        parts.append(from_arrow(pa.table({name: cells})) if is_arrow else _readable(cells))
     return pd.concat(parts, axis=1)
 
 
@@ -94,14 +92,27 @@ def _readable(cells: pd.Series) -> pd.Series:
         return cells.dt.total_seconds()
     if isinstance(cells.dtype, pd.PeriodDtype):
         return cells.dt.to_timestamp()
-    if cells.dtype != object:
+    if cells.dtype != object and cells.dtype.kind != "S":
         return cells
     if types.infer_dtype(cells) in ("floating", "mixed-integer-float", "decimal"):
         return cells.astype("Float64")
-    return cells.map(str, "ignore")
+    return cells.map(_as_text, "ignore")
 
 
-def _holds_vectors(cells: pa.Array | pa.ChunkedArray) -> bool:
-    if not pa.types.is_floating(getattr(cells.type, "value_type", pa.null())):
-        return False
-    return pa.types.is_nested(cells.type) and len(pc.list_value_length(cells).unique()) == 1
+def _as_text(cell: object) -> str:
+    return cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else str(cell)
+
+
+def _vectors(cells: pa.Array | pa.ChunkedArray) -> NDArray[Any] | None:
+    """A column of lists of one length as a matrix, with NaN for a list that is absent or empty."""
+    item = getattr(cells.type, "value_type", pa.null())
+    if not (pa.types.is_nested(cells.type) and pa.types.is_floating(item)):
+        return None
+    lengths = pc.list_value_length(cells).fill_null(0).to_numpy(zero_copy_only=False)
+    widths = np.unique(lengths[lengths > 0])
+    if len(widths) > 1:
+        return None
+    values = pc.list_flatten(cells).to_numpy(zero_copy_only=False)
+    matrix = np.full((len(cells), widths.max(initial=1)), np.nan, values.dtype)
+    matrix[lengths > 0] = values.reshape(-1, matrix.shape[1])
+    return matrix

@@ -1,10 +1,11 @@
 """Find the table in a grid of text cells, as a CSV file or a spreadsheet holds them."""
 
+import re
 import shutil
 import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,10 +17,13 @@ import pandas as pd
 import pyarrow as pa
 
 from imbtrain.data.options import FileOptions
+from imbtrain.data.reading.totals import ends_in_totals
 from imbtrain.data.table import CHUNK_CELLS, MAX_COLUMNS, Table, check_names, name_key, suggest
 from imbtrain.data.values import tidy
 
 _HEADER_SEARCH_ROWS = 50
+_SEPARATORS = ",;\t|"
+_SWALLOWED_FIELDS = 4  # with fewer, prose could have as many commas on each line by chance
 _CSV_SETTINGS: dict[str, Any] = {
     "header": False,
     "all_varchar": True,
@@ -30,6 +34,12 @@ _CSV_SETTINGS: dict[str, Any] = {
     "parallel": False,  # padding needs this where a cell holds a line break
     "na_values": "\x1e",  # no real cell holds it, so that only padding is null
 }
+
+
+def opened(file: Path, mode: str, encoding: str | None = None) -> Any:
+    """``file`` for a ``with`` block, decompressed as its ending says."""
+    compression = fsspec.utils.infer_compression(file.name)
+    return fsspec.core.OpenFile(fsspec.filesystem("file"), str(file), mode, compression, encoding)
 
 
 def sheet_cells(
@@ -57,30 +67,34 @@ def csv_cells(
     with TemporaryDirectory() as folder, duckdb.connect() as database:
         # DuckDB knows few encodings and compressions, and would take the path for a pattern.
         plain = Path(folder, "table.csv")
-        compression = fsspec.utils.infer_compression(file.name)
-        local = fsspec.filesystem("file")
         with (
-            fsspec.core.OpenFile(local, str(file), "rt", compression, options.encoding) as source,
+            opened(file, "rt", options.encoding) as source,
             plain.open("w", encoding="utf-8", newline="\n") as copy,
         ):
             line = source.readline(100 * MAX_COLUMNS)
-            check_names(file, list(map(str, range(max(map(line.count, ",;\t|")) + 1))))
+            check_names(file, list(map(str, range(max(map(line.count, _SEPARATORS)) + 1))))
             copy.write(line)
             shutil.copyfileobj(source, copy)
-        read = partial(database.read_csv, str(plain), **_CSV_SETTINGS)
-        cells = read(sep=options.separator)
+        read: Any = partial(database.read_csv, **_CSV_SETTINGS)
+        cells = read(str(plain), sep=options.separator)
         if options.separator is None and not _has_header(cells, expected):
             # Decimal commas in every column can pass for the separator.
-            others = (read(sep=mark) for mark in ";\t" if mark in line)
+            others = (read(str(plain), sep=mark) for mark in ";\t" if mark in line)
             cells = next((other for other in others if _has_header(other, expected)), cells)
+        if len(cells.columns) == 1:  # then a blank line is an empty cell, which DuckDB would skip
+            cells = read(_with_blanks_quoted(plain), sep=options.separator)
         for batch in cells.to_arrow_reader(CHUNK_CELLS // len(cells.columns)):
             yield batch.to_pandas(types_mapper={pa.string(): pd.StringDtype("pyarrow")}.get)
 
 
 def under_header(
-    file: Path, options: FileOptions, grids: Iterator[pd.DataFrame], expected: Sequence[object]
+    file: str, options: FileOptions, grids: Iterator[pd.DataFrame], expected: Sequence[object]
 ) -> Iterator[Table]:
-    """The rows below the header, less the empty ones."""
+    """The rows below the header, less a row of totals.
+
+    An empty row is left out, though it keeps its number, unless every column is ``expected``. With
+    no id or label that a real row would have, it is a row whose values are all missing.
+    """
     first = next(grids, pd.DataFrame())
     top = _without_empty_rows(first)
     if top.empty:
@@ -99,16 +113,34 @@ def under_header(
     check_names(file, names)
     # A separator at the end of the header need not be repeated in the rows.
     needed = max((i + 1 for i, name in enumerate(header) if name), default=len(names))
-    for whole in chain([first if at is None else first[first.index > top.index[at]]], grids):
+    keeps_empty = set(map(name_key, names)) <= set(map(name_key, expected))
+    below = first if at is None else first[first.index > top.index[at]]
+    row = 1
+    for whole, following in pairwise(chain([below], grids, [None])):
+        assert whole is not None
         grid = _without_empty_rows(whole)
-        emptied = whole.drop(grid.index).iloc[:, needed - 1].dropna().index
-        if len(grid) and (emptied < grid.index[-1]).any():
-            warnings.warn(
-                f"{file} has empty rows between its data, which are skipped.", stacklevel=1
-            )
+        if following is None and ends_in_totals(grid, options, is_whole=whole is below):
+            warnings.warn(f"{file} ends in a row of totals, which is left out.", stacklevel=1)
+            grid, whole = grid.iloc[:-1], whole.loc[: grid.index[-2]]
         _check_widths(file, grid, needed, len(names))
-        frame = grid.iloc[:, : len(names)].set_axis(names, axis=1)
-        yield Table(str(file), frame, options, positional=at is None)
+        _check_quotes(file, grid, needed)
+        emptied = whole.drop(grid.index).iloc[:, needed - 1].dropna().index
+        records = whole.loc[grid.index.union(emptied)] if len(emptied) else grid
+        frame = records.iloc[:, : len(names)].set_axis(names, axis=1)
+        table = Table(file, frame, options, positional=at is None, is_text=True).numbered_from(row)
+        row += len(table)
+        if len(emptied) and not keeps_empty:
+            table = table.take(np.flatnonzero(~records.index.isin(emptied)))
+            if len(grid) and emptied[0] < grid.index[-1]:
+                message = f"{file} has empty rows between its data, which are not used."
+                warnings.warn(message, stacklevel=1)
+        yield table
+
+
+def _with_blanks_quoted(file: Path) -> str:
+    text = file.read_text("utf-8").strip("\n")
+    file.write_text(re.sub(r"(?m)^$", '""', text), "utf-8", newline="\n")
+    return str(file)
 
 
 def _has_header(cells: duckdb.DuckDBPyRelation, expected: Sequence[object]) -> bool:
@@ -140,7 +172,7 @@ def _without_empty_rows(grid: pd.DataFrame) -> pd.DataFrame:
     return grid.drop(grid.index[blank])
 
 
-def _check_widths(file: Path, grid: pd.DataFrame, least: int, most: int) -> None:
+def _check_widths(file: str, grid: pd.DataFrame, least: int, most: int) -> None:
     """A row with a field too few or too many has its values under the wrong names."""
     overlong = _without_empty_rows(grid.iloc[:, most:]).index
     uneven = grid[grid.iloc[:, least - 1].isna() | grid.index.isin(overlong)]
@@ -150,3 +182,19 @@ def _check_widths(file: Path, grid: pd.DataFrame, least: int, most: int) -> None
             f"In {file}, the row that starts {row[:3]} has {len(row)} fields, and the table "
             f"{least}. Put quotes around any text that holds the separator, or remove the row."
         )
+
+
+def _check_quotes(file: str, grid: pd.DataFrame, width: int) -> None:
+    """Two stray quotes in one column make a single cell of all the rows between them."""
+    for _, cells in grid.items():
+        for cell in cells[cells.str.contains("\n", regex=False).fillna(False)]:
+            head, *middle, tail = cell.split("\n")
+            lines = [head + tail, *filter(None, middle)]
+            if len(lines) * (width - 1) >= _SWALLOWED_FIELDS and any(
+                all(line.count(mark) == width - 1 for line in lines) for mark in _SEPARATORS
+            ):
+                raise ValueError(
+                    f"In {file}, a quote before {head[:40]!r} is closed only {len(lines)} rows "
+                    'later, which joins those rows into one. Remove the quote, or write it as "" '
+                    "inside a quoted cell."
+                )

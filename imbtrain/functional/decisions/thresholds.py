@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 import torch
-from scipy.special import bdtrc
+from scipy.special import betainc
 from torch import Tensor
 
 from imbtrain.checks import TensorLike, as_labels, check_choice
@@ -13,7 +13,7 @@ from imbtrain.costs import CostMatrix
 from imbtrain.devices import cpu_fallback
 from imbtrain.functional.metrics.curves import class_curve, flagging_gains, gain_curve
 from imbtrain.functional.metrics.scores import positive_scores
-from imbtrain.functional.tensors.weights import as_weights, check_open_unit, check_range
+from imbtrain.functional.tensors.weights import as_groups, as_weights, check_open_unit, check_range
 
 Objective: TypeAlias = Literal["cost", "fbeta", "gmean", "balanced_accuracy"]
 
@@ -82,23 +82,41 @@ def check_objective(objective: str, beta: float, costs: object) -> None:
 
 @cpu_fallback(nondeterministic=True)
 def recall_floor_threshold(
-    probs: TensorLike, labels: TensorLike, recall: float, confidence: float = 0.95
+    probs: TensorLike,
+    labels: TensorLike,
+    recall: float,
+    confidence: float = 0.95,
+    weights: TensorLike | None = None,
+    groups: TensorLike | None = None,
 ) -> Tensor:
     """The highest threshold whose recall on new rows is at least ``recall``, with ``confidence``.
 
     The share of all positives that score under the k-th lowest of n follows a beta law, whatever
     the scores' own distribution. The positives must be independent draws from those to come.
+    With ``weights`` or ``groups``, n is their effective number, and the law holds approximately.
     """
     check_open_unit(recall, "recall")
     check_open_unit(confidence, "confidence")
     scores = positive_scores(probs)
-    positives = scores[as_labels(labels, rows=len(scores), num_classes=2).to(scores.device) == 1]
-    size = len(positives)
-    rank = int((bdtrc(np.arange(size), size, 1 - recall) >= confidence).sum())
-    if not rank:
+    masses = as_weights(weights, scores)
+    is_positive = as_labels(labels, rows=len(scores), num_classes=2).to(scores.device) == 1
+    rows = (is_positive & (masses > 0)).nonzero()[:, 0]
+    positives, order = scores[rows].sort()
+    rows = rows[order].cpu()
+    shares = (masses.cpu()[rows] / masses.cpu()[rows].sum()).numpy()
+    units = np.arange(len(rows)) if groups is None else as_groups(groups, len(scores))[rows].numpy()
+    squares, missed = shares**2, shares.cumsum() - shares
+    size = 1 / np.square(np.bincount(units, shares)).sum() if len(rows) else 0.0
+    # Heavy rows among the low scores make the missed share less certain than ``size`` says.
+    below = (squares.cumsum() - squares) / squares.sum()
+    spread = below * (1 - missed) ** 2 + (1 - below) * missed**2
+    sizes = size / np.maximum(spread / np.maximum(missed * (1 - missed), 1e-300), 1)
+    holds = betainc(missed * sizes + 1, (1 - missed) * sizes, 1 - recall) >= confidence
+    if not (rank := int(np.logical_and.accumulate(holds).sum())):
         needed = math.ceil(math.log1p(-confidence) / math.log(recall))
+        worth = f", which are worth {size:.0f} independent ones" * (round(size) < len(rows))
         raise ValueError(
             f"recall={recall} with confidence={confidence} needs at least {needed} positives, but "
-            f"labels has {size}. Collect more, or lower either figure."
+            f"labels has {len(rows)}{worth}. Collect more, or lower either figure."
         )
-    return positives.kthvalue(rank).values
+    return positives[rank - 1]

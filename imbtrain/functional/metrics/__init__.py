@@ -347,7 +347,7 @@ def mean_cost_of(totals: Tensor) -> Tensor:
         >>> mean_cost_of(torch.tensor([4.0, 1.0, 18.0, 2.0])).item()
         0.25
     """
-    return totals[1] / totals[0]
+    return totals[..., 1] / totals[..., 0]
 
 
 @fill_args(mean_cost_of)
@@ -358,8 +358,8 @@ def savings_of(totals: Tensor) -> Tensor:
         >>> savings_of(torch.tensor([4.0, 1.0, 18.0, 2.0])).item()
         0.5
     """
-    baseline = totals[2:].min()
-    return torch.where(baseline > 0, 1 - totals[1] / baseline, torch.nan)
+    baseline = totals[..., 2:].amin(-1)
+    return torch.where(baseline > 0, 1 - totals[..., 1] / baseline, torch.nan)
 
 
 @fill_args(cost_totals)

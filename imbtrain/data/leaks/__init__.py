@@ -1,0 +1,1 @@
+"""Find what would let a model score well on test rows without learning anything."""

@@ -1,0 +1,1 @@
+"""What a run achieves on labelled rows, and how sure that is."""

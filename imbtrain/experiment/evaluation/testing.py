@@ -1,0 +1,120 @@
+"""Test a run on labelled rows, so that its decisions there are those of real life."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from imbtrain.data.drift import drifted
+from imbtrain.data.labelled import Labelled, unlabelled_note
+from imbtrain.data.leaks.copies import row_hashes
+from imbtrain.data.splits import Splits
+from imbtrain.data.table import Table
+from imbtrain.decision import Budget
+from imbtrain.experiment.budgets import budget_groups, rivals, weighted_actions
+from imbtrain.experiment.evaluation.figures import Evaluation
+from imbtrain.experiment.scorer import Decisions, Scorer
+
+
+def on_rows(run: Scorer, rows: Labelled, unknown: Counter[str] | None = None) -> Evaluation:
+    """The evaluation on rows that stand for a whole file."""
+    logits, costs = run.table_logits(rows.table, unknown), run.schema.costs.matrix(rows.table)
+    return among(run, rows, np.arange(len(rows)), run.decide(logits, costs, rows.table))
+
+
+def on_table(run: Scorer, table: Table, allow_seen: bool) -> tuple[Evaluation, Labelled, list[str]]:
+    """The evaluation on a further table's labelled rows, those rows, and notes on them."""
+    schema = run.schema
+    rows = Labelled.of(table, schema.classes, schema.options)
+    if not len(rows):
+        raise ValueError(f"{table.source} has no labels. Use imbtrain predict to score it.")
+    notes, unknown = unlabelled_note(len(table) - len(rows)), Counter[str]()
+    rows.table = schema.encoder.with_numbers_read(rows.table)
+    if run.seen.occur_in(row_hashes(schema.encoder, rows.table)):
+        notes.append("The model was trained on some of these rows, so the figures are too good.")
+        if not allow_seen:
+            raise ValueError(
+                f"{table.source} holds rows that the model was trained on, so its figures would be "
+                "too good. Use newer rows, read the run's own report.html, or pass --allow_seen."
+            )
+    rows = schema.with_groups(rows)
+    return on_rows(run, rows, unknown), rows, notes + drifted(schema.usual_gaps, unknown, len(rows))
+
+
+def on_test_rows(run: Scorer, splits: Splits, out_of_fold: Tensor | None) -> Evaluation:
+    """The evaluation on a split's test rows.
+
+    Args:
+        run: Trained on ``splits``.
+        splits: They must have test rows.
+        out_of_fold: For each training row, logits from members that never saw it, or NaN.
+    """
+    test, whole = splits.tables.test, splits.tables.whole
+    assert test is not None
+    if not isinstance(run.rule, Budget) or run.schema.options.test_path:
+        return on_rows(run, test)
+    # The test rows are a sample, so they compete with the other rows of their days.
+    is_tested = whole.table.frame.index.isin(test.table.frame.index)
+    groups = budget_groups(whole.table, run.budget_column)
+    rows = whole.take(np.flatnonzero(rivals(groups, is_tested, whole.times)))
+    logits, numbers = run.table_logits(rows.table), rows.table.frame.index
+    is_held_out = ~numbers.isin(splits.tables.train.table.frame.index)
+    if out_of_fold is not None:
+        places = splits.tables.train.table.frame.index.get_indexer(numbers)
+        is_known = (places >= 0) & ~out_of_fold[places, 0].isnan().numpy()
+        logits[is_known] = out_of_fold[places[is_known]]
+        is_held_out |= is_known
+    decided = run.decide(logits, run.schema.costs.matrix(rows.table), rows.table)
+    return among(run, rows, numbers.get_indexer(test.table.frame.index), decided, is_held_out)
+
+
+def among(
+    run: Scorer,
+    rows: Labelled,
+    tested: NDArray[np.intp],
+    decided: Decisions,
+    is_held_out: NDArray[np.bool_] | None = None,
+) -> Evaluation:
+    """The evaluation on the ``tested`` ones of ``rows``, all of which share any budget."""
+    schema, (scores, actions), scarce = run.schema, decided, None
+    weights, costs = _counts(rows, run), schema.costs.matrix(rows.table)
+    if isinstance(rule := run.rule, Budget):
+        groups, foreseen = (
+            budget_groups(rows.table, run.budget_column),
+            schema.costs.foreseen(costs),
+        )
+        scarce = run.scarce_action(np.bincount(pd.factorize(groups)[0], weights).max())
+        if weights is None or scarce is None:
+            actions = rule(scores, foreseen, groups)
+        else:
+            strata = 2 * rows.labels + np.isin(np.arange(len(rows)), tested)
+            judged = np.ones(len(rows), bool) if is_held_out is None else is_held_out
+            actions = weighted_actions(
+                rule, scarce, scores, foreseen, groups, weights, strata, judged
+            )
+    own = rows.take(tested)
+    return Evaluation(
+        schema,
+        torch.from_numpy(own.labels),
+        costs[tested],
+        None if weights is None else torch.from_numpy(weights[tested]),
+        scores[tested],
+        actions[tested],
+        run.spec.calibrated,
+        own.groups,
+        own.times,
+        scarce,
+    )
+
+
+def _counts(rows: Labelled, run: Scorer) -> NDArray[Any] | None:
+    """How many real-life rows each row stands for. Under a true rate, one class is complete."""
+    options = run.schema.options
+    weights = rows.real_life_weights(run.schema.classes, options)
+    if weights is None or options.true_rate is None:
+        return weights
+    return weights / (weights if rows.weights is None else weights / rows.weights).min()
