@@ -28,6 +28,9 @@ BOOLEANS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 INITIALS = {"t": "1", "y": "1", "f": "0", "n": "0"}
 _ZONE = r"(\d:\d\d(?:\.\d+)?(?: ?[ap]m)?) ?(?:z|utc|gmt|(?:utc|gmt)?[+-]\d\d(?::?\d\d)?)$"
 _OFFSET = r"\d:\d\d.*[+-](?:[1-9]\d|0[1-9]|00:?[1-9]\d)(?::?\d\d)?$"
+# Its key is itself in lower case: it has a digit, and a letter or no leading zero.
+_PLAIN_ID = r"[1-9][0-9]*|[-_0-9A-Za-z]*([0-9][-_]*[A-Za-z]|[A-Za-z][-_]*[0-9])[-_0-9A-Za-z]*"
+_MANY = 1000
 
 Zone = Literal["none", "utc", "offset"]
 
@@ -88,7 +91,7 @@ class Column:
 
     def keyed(self, key: Callable[[object], str], absent: Collection[str]) -> pd.Series:
         codes, spellings = pd.factorize(self.cells)
-        keys = pd.Series([key(spelling) for spelling in spellings.tolist()], dtype=object)
+        keys = _mapped(key, spellings)
         merged, names = pd.factorize(keys.mask(keys.isin(absent)), sort=True)
         categories = pd.Categorical.from_codes(np.append(merged, -1)[codes], names)
         return pd.Series(categories, index=self.cells.index)
@@ -164,9 +167,14 @@ class Column:
 
     def days(self, day_first: bool | None, *, local: bool = False) -> NDArray[np.float64]:
         """Dates as days since 1970, in UTC or else by the ``local`` clock. NaN where missing."""
+        is_typed = types.is_datetime64_any_dtype(self.cells)
+        if not is_typed and (repeats := self.cells.duplicated()).any():  # parse each spelling once
+            codes = pd.factorize(self.cells, use_na_sentinel=False)[0]
+            distinct = Column(self.name, self.cells[~repeats], self.options)
+            return distinct.days(day_first, local=local)[codes]
         home, is_zoned = self.options.timezone, self.zone != "none"
         as_written = local and not home
-        if types.is_datetime64_any_dtype(self.cells):
+        if is_typed:
             stamps = self.cells.dt.tz_localize(None) if as_written else self.cells
             stamps = pd.to_datetime(stamps, utc=True)
         else:
@@ -200,7 +208,8 @@ class Column:
     @cached_property
     def _plain(self) -> NDArray[np.float64] | None:
         try:
-            return _to_floats(self.cells.astype("string[pyarrow]"))
+            text = self.cells.astype("string[pyarrow]")
+            return _to_floats(text.mask(text == ""))
         except pa.ArrowInvalid:
             return None
 
@@ -259,6 +268,17 @@ class Column:
                 text, format="mixed", dayfirst=day_first, errors="coerce", utc=True
             )
         return pd.to_datetime(text, format=form, errors="coerce", utc=True)
+
+
+def _mapped(key: Callable[[object], str], spellings: pd.Index) -> pd.Series:
+    """Each spelling's key. Millions of plain ids would take seconds one by one."""
+    if key is not key_of or len(spellings) < _MANY:
+        return pd.Series(list(map(key, spellings.tolist())), dtype=object)
+    text = pd.Series(spellings).astype(str).astype("string[pyarrow]")
+    keys = text.str.lower().astype(object)
+    odd = ~text.str.fullmatch(_PLAIN_ID)
+    keys[odd] = list(map(key, spellings[odd.to_numpy(bool)].tolist()))
+    return keys
 
 
 def _to_floats(text: pd.Series) -> NDArray[np.float64]:

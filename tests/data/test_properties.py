@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from imbtrain.data.options import FileOptions
 from imbtrain.data.reading.files import read_table
+from imbtrain.data.values import Column, key_of
 from imbtrain.training.splits import folds, hold_out
 
 seeded = settings(max_examples=60, derandomize=True, database=None, deadline=None)
@@ -72,3 +73,11 @@ def test_a_written_table_reads_back_the_same(name, rows, tmp_path_factory):
     days = [(t - datetime(1970, 1, 1)).total_seconds() / 86_400 if t else np.nan for t in when]
     np.testing.assert_allclose(table.column("when", "").days(None), days, rtol=0, atol=1e-9)
     assert table.frame.label.tolist() == label
+
+
+@settings(seeded, max_examples=20)
+@given(st.lists(st.text("01aE-_+.' é", max_size=4) | st.sampled_from(["Yes", "1e5"]), max_size=60))
+def test_many_ids_get_the_keys_that_each_gets_alone(spellings):
+    cells = pd.Series([*spellings, *(f"Id-{i}" for i in range(1000))])
+    keys = Column("id", cells, FileOptions()).keys.astype(object).fillna("")
+    assert keys.tolist() == list(map(key_of, cells))
