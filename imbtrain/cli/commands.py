@@ -5,14 +5,15 @@ import re
 import sys
 import warnings
 from argparse import SUPPRESS, Action
+from dataclasses import fields
 from itertools import pairwise
 from typing import Any, NoReturn
 
 import yaml
 from jsonargparse import ArgumentParser, DefaultHelpFormatter, set_loader
 
-from imbtrain.cli.config import CompareConfig, FitConfig
-from imbtrain.data.options import LISTS, FileOptions
+from imbtrain.cli.config import CompareConfig, FitConfig, Revision
+from imbtrain.data.options import LISTS
 from imbtrain.experiment.method import COMPONENTS
 from imbtrain.experiment.yaml_text import ConfigError, load_yaml, read_config
 
@@ -70,7 +71,8 @@ def run(arguments: list[str]) -> None:
     else:
         from imbtrain.cli import predict
 
-        getattr(predict, command)(**settings)
+        changes = Revision(**{part.name: settings.pop(part.name) for part in fields(Revision)})
+        getattr(predict, command)(changes=changes, **settings)
 
 
 def _parser() -> ArgumentParser:
@@ -101,11 +103,7 @@ def _parser() -> ArgumentParser:
     predict = command("predict", "Score and decide each row of a file.", "run path [options]")
     predict.add_argument("--out", help="A .csv or .parquet file. By default standard output.")
     predict.add_argument("--carry", nargs="+", default=[], help="Columns to copy, such as an id.")
-    predict.add_argument(
-        "--allow_drift",
-        action="store_true",
-        help="Go on although a feature has turned empty or unseen in many rows.",
-    )
+    predict.add_argument("--explain", type=int, default=0, help="Reasons for each flagged row.")
     evaluate = command("evaluate", "Test a run on a labelled file.", "run path [options]")
     evaluate.add_argument("--out", help="The report's folder. By default one inside the run's.")
     evaluate.add_argument(
@@ -113,14 +111,26 @@ def _parser() -> ArgumentParser:
         action="store_true",
         help="Go on although the model was trained on some of the rows.",
     )
-    for own in (predict, evaluate):
+    description = "Save a run with new costs, another rule or a new base rate."
+    revise = command("revise", description, "run [path] --out FOLDER [options]")
+    revise.add_argument("--out", required=True, help="The new run's folder.")
+    for own in (predict, evaluate, revise):
         own.add_argument("run", help="The folder that fit wrote.")
-        own.add_argument("path", help="The table.")
+        if own is revise:
+            own.add_argument("path", nargs="?", help="The rows to estimate the base rate from.")
+        else:
+            own.add_argument("path", help="The table.")
         own.add_argument("--overwrite", action="store_true", help="Replace an earlier output.")
         own.add_argument(
             "--trust", action="store_true", help="Let the run import your own classes."
         )
-        own.add_class_arguments(FileOptions, "data")
+        own.add_class_arguments(Revision, as_group=False)
+    for own in (predict, revise):
+        own.add_argument(
+            "--allow_drift",
+            action="store_true",
+            help="Go on although a feature has turned empty or unseen in many rows.",
+        )
     return parser
 
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from imbtrain.data.options import CostOptions, DataOptions, Name
+from imbtrain.data.options import CostOptions, DataOptions, FileOptions, Name, TrueRate
 from imbtrain.experiment.folder import RUN_FILES
 from imbtrain.experiment.method import Component, Method
 from imbtrain.experiment.yaml_text import dump_yaml
@@ -74,6 +74,31 @@ class FitConfig(Experiment):
     """
 
     datamodule: Component | None = None
+
+
+@dataclass
+class NewData(FileOptions):
+    """A further table.
+
+    Args:
+        true_rate: The positive class's new share, each class's by name, or estimate.
+    """
+
+    true_rate: TrueRate | Literal["estimate"] | None = None
+
+
+@dataclass
+class Revision:
+    """What to change in a saved run.
+
+    Args:
+        costs: Those that change.
+        decision: Another rule, or the arguments that change, such as --decision.limit 50.
+    """
+
+    data: NewData = field(default_factory=NewData)
+    costs: CostOptions = field(default_factory=CostOptions)
+    decision: Component | None = None
 
 
 @dataclass

@@ -47,18 +47,19 @@ def fit(config: FitConfig) -> None:
             raise ValueError(f"A datamodule brings its own loaders, so leave out {name}.")
     else:
         config.check_table()
-    streamed = not config.datamodule and should_stream(data)
-    config = resolved(config, data, tabular=not (config.datamodule or streamed))
+    is_large = not config.datamodule and should_stream(data)
+    config = resolved(config, data, tabular=not config.datamodule)
+    streamed = is_large and not config.ensemble
     if config.bias_variance:
         config.check_one_device("bias_variance")
         if streamed or not (data.test_size or data.test_path):
-            raise ValueError("bias_variance needs test rows, and a table that fits in memory.")
+            raise ValueError("bias_variance needs test rows, and no network that streams.")
     if config.refit and (config.datamodule or streamed):
-        raise ValueError("refit needs a table that fits in memory. Leave it out.")
+        raise ValueError("refit is for a table, and no network that streams. Leave it out.")
     out = config.output_folder()
     with staged(out, RUN_FILES, config.overwrite) as stage, _resumable(stage, config) as folder:
         training = Fit(config, config.seed, folder, [ShowSteps()])
-        train = _on_datamodule if config.datamodule else partial(_on_table, streamed=streamed)
+        train = _on_datamodule if config.datamodule else partial(_on_table, is_large=is_large)
         run, evaluation, figures = train(config, training)
         if not is_first_process():
             return
@@ -80,10 +81,12 @@ def _on_datamodule(config: FitConfig, training: Fit) -> Result:
     return run, evaluation, described(run, evaluation, None, split, []) if evaluation else {}
 
 
-def _on_table(config: FitConfig, training: Fit, streamed: bool) -> Result:
+def _on_table(config: FitConfig, training: Fit, is_large: bool) -> Result:
     """Measure a model on test rows, and then train the one to save on those too."""
     reading, validate = (config.data, config.costs, config.seed), not config.ensemble
-    source = StreamSource(*reading) if streamed else Source.read(config.data.path, *reading)
+    source = StreamSource(*reading) if is_large else Source.read(config.data.path, *reading)
+    if isinstance(source, StreamSource) and config.ensemble:
+        source = source.sampled()
     splits = source.splits(validate=validate)
     schema = splits.schema
     for line in (_described(splits), *schema.notes):

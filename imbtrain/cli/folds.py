@@ -66,7 +66,9 @@ class Folds:
         data = replace(config.data, test_path=None)
         self.source = source = Source.read(data.path, data, config.costs, config.seed)
         self.splits, self.seed = source.folds(config.folds), config.seed
-        self.held = source.all.take(np.concatenate([held for _, held in self.splits]))
+        rows = np.concatenate([held for _, held in self.splits])
+        self.held, others = source.all.take(rows), np.delete(np.arange(len(source.all)), rows)
+        self.held.left_out = (*source.all.left_out, source.all.table.take(others))
         # It prices the pooled rows. Each fold trains on an encoding of its own.
         self.schema = source.schema(source.all.take(self.splits[0][0]))
 

@@ -1,5 +1,6 @@
-"""``imbtrain predict`` and ``imbtrain evaluate``: a saved run on a new file."""
+"""``imbtrain predict``, ``evaluate`` and ``revise``: what is done with a saved run."""
 
+import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -13,8 +14,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
+from imbtrain.cli.config import Revision
+from imbtrain.cli.formats import listed, percent
 from imbtrain.cli.progress import say, spinner
-from imbtrain.data.options import FileOptions, Name
+from imbtrain.data.options import Name, changed
 from imbtrain.data.reading.files import check_reading
 from imbtrain.data.reading.parquet import is_parquet
 from imbtrain.experiment.evaluation.decided import caveats
@@ -31,18 +34,19 @@ def predict(
     path: str,
     out: str | None,
     carry: Sequence[Name],
-    data: FileOptions,
+    changes: Revision,
     overwrite: bool,
     trust: bool,
     allow_drift: bool,
+    explain: int,
 ) -> None:
     """Write one row for each row of ``path``, to ``out`` or to standard output."""
     target = None if out is None else _checked_target(Path(out).expanduser(), path, overwrite)
-    check_reading(data, [path])
-    loaded = _for_tables(run, trust)
-    chunks: Iterator[pa.Table] = map(
-        _as_arrow, loaded.predict_chunks(path, carry=carry, options=data, allow_drift=allow_drift)
+    loaded = _revised(_for_tables(run, trust), changes, path, allow_drift)
+    scored = loaded.predict_chunks(
+        path, carry, changes.data, allow_drift=allow_drift, explain=explain
     )
+    chunks: Iterator[pa.Table] = map(_as_arrow, scored)
     if target is None:
         _write_csv(chunks, sys.stdout.buffer)
     else:
@@ -62,7 +66,7 @@ def evaluate(
     run: str,
     path: str,
     out: str | None,
-    data: FileOptions,
+    changes: Revision,
     overwrite: bool,
     trust: bool,
     allow_seen: bool,
@@ -74,16 +78,57 @@ def evaluate(
     from imbtrain.cli.setup import period
     from imbtrain.cli.summary import show, show_result
 
-    check_reading(data, [path])
-    loaded, name = _for_tables(run, trust), Path(path).name
+    loaded, name = _revised(_for_tables(run, trust), changes, path, True), Path(path).name
     folder = Path(out).expanduser() if out else Path(run, f"evaluation-{Path(path).stem}")
     with staged(folder, REPORT_FILES, overwrite) as stage:
-        evaluation, rows, notes = on_table(loaded, loaded.schema.read_table(path, data), allow_seen)
+        evaluation, rows, notes = on_table(
+            loaded, loaded.schema.read_table(path, changes.data), allow_seen
+        )
         split = f"{len(rows):,} rows of {name}{period(loaded.schema, rows)}."
         figures = described(loaded, evaluation, rows, split, notes)
         write_report(stage / "result", f"{Path(run).resolve().name} on {name}", figures, evaluation)
     show_result(figures)
     show(*notes, f"Wrote {folder / 'report.html'}.")
+
+
+def revise(
+    run: str,
+    path: str | None,
+    out: str,
+    changes: Revision,
+    overwrite: bool,
+    trust: bool,
+    allow_drift: bool,
+) -> None:
+    """Save a copy of a run that decides in another way."""
+    if (path is None) == (changes.data.true_rate == "estimate"):
+        raise ValueError(
+            "A file of rows and --data.true_rate estimate go together. Pass both or none."
+        )
+    loaded = load_run(run, trust=trust)
+    new = _revised(loaded, changes, path, allow_drift)
+    if new is loaded:
+        raise ValueError("Nothing would change. Pass --costs, --decision or --data.true_rate.")
+    new.save(out, overwrite=overwrite)
+    print(f"Saved the run in {out}. To test it: imbtrain evaluate {shlex.quote(out)} FILE")
+
+
+def _revised(run: Run, changes: Revision, path: str | None, allow_drift: bool) -> Run:
+    check_reading(changes.data, [path] if path else [])
+    rate = changes.data.true_rate
+    if rate is None and not changes.decision and not changed(changes.costs):
+        return run
+    if isinstance(rate, str):
+        rate = run.estimate_rate(path, changes.data, allow_drift=allow_drift)
+        shares = zip(rate.items(), run.schema.shares, strict=True)
+        moves = [f"{name!r} {percent(new)} (was {percent(old)})" for (name, new), old in shares]
+        say(f"Estimated shares: {listed(moves)}.")
+    new = run.revised(costs=changes.costs, decision=changes.decision, true_rate=rate)
+    if isinstance(
+        changes.data.true_rate, str
+    ):  # labelled rows must not be weighted to agree with it
+        new.schema.options.true_rate = None
+    return new
 
 
 def _for_tables(folder: str, trust: bool) -> Run:

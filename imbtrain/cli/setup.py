@@ -8,7 +8,6 @@ from imbtrain.cli.formats import listed, number, percent
 from imbtrain.data.labelled import Labelled, time_values
 from imbtrain.data.schema import Schema
 from imbtrain.data.splits import Tables
-from imbtrain.data.table import vector_of
 from imbtrain.decision import BestThreshold, Budget, RecallFloor
 from imbtrain.experiment.scorer import Scorer
 
@@ -18,7 +17,7 @@ _MOST_COSTS = 16
 def setup_of(run: Scorer, split: str) -> dict[str, str]:
     schema = run.schema
     facts = {"Costs": _costs(schema), "Decisions": _rule(run), "Test rows": split}
-    if names := list(dict.fromkeys(vector_of(f.name) for f in schema.encoder.features)):
+    if names := list(schema.encoder.places()):
         facts["Columns used"] = f"{len(names):,}: {listed(names, 30)}."
     by_reason: dict[str, list[str]] = {}
     for name, reason in schema.left_out.items():

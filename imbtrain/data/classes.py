@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from imbtrain.data.options import DataOptions, FileOptions
 from imbtrain.data.table import Table, suggest
-from imbtrain.data.values import BOOLEANS, MISSING, Column, key_of, tidy, value_of
+from imbtrain.data.values import BOOLEANS, MISSING, Column, key_of, tidy, values_of
 
 MAX_CLASSES = 1_000
 # Such a name is a second sign, beside its size, that a class is the common one.
@@ -114,7 +114,7 @@ class Classes:
         if not options.true_rate:
             if ratio < 0.9:
                 return rarest
-        elif not ordinary[rarest] and ratio < (0.5 if any(ordinary) else 0.25):
+        elif not ordinary[rarest] and ratio < (0.5 if any(ordinary) else 0.1):
             return rarest  # a log that was downsampled further no longer shows which class is rare
         if "1" in keys and ratio >= 0.5:
             return keys.index("1")
@@ -148,7 +148,7 @@ def _check_spellings(spellings: Iterable[str], options: DataOptions, is_text: bo
         by_key.setdefault(key_of(spelling), set()).add(tidy(spelling))
     has_na = "NA" in by_key.get("na", ()) and "na" not in map(key_of, options.missing)
     by_key = {key: names for key, names in by_key.items() if key not in _absent(options, False)}
-    if {value_of(key) for key in by_key} <= {"0", "1", "-1"}:
+    if set(values_of(by_key)) <= {"0", "1", "-1"}:
         return
     target, names = str(options.target), set().union(*by_key.values())
     if has_na and (not is_text or all(re.fullmatch("[A-Z]{2,5}", name) for name in names)):
@@ -159,7 +159,8 @@ def _check_spellings(spellings: Iterable[str], options: DataOptions, is_text: bo
     # Text files that were joined often write some whole numbers as 3 and others as 3.0.
     are_whole = is_text and all(re.fullmatch(r"-?(0|[1-9]\d*)([.,]0+)?", name) for name in names)
     for key, alike in by_key.items():
-        is_code = key.removeprefix("-").isdecimal() or (len(key) <= 2 and key != "ok")
+        is_short = len(key) <= (2 if is_text else 3) and key != "ok"
+        is_code = is_short or bool(re.search(r"\d", key))
         is_word = all(name.casefold() in BOOLEANS for name in alike)
         if len(alike) > 1 and is_code and not (is_word or are_whole):
             raise ValueError(

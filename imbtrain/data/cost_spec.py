@@ -69,16 +69,19 @@ class CostSpec:
         for name in self.columns:
             priced = [i for row in self.actions.values() for i, c in enumerate(row) if c == name]
             values, applies = table.numbers(name, "a cost"), np.isin(labels, priced)
-            is_suspect = table.find(name, "a cost") not in keep
-            is_suspect = is_suspect and gives_label_away(values, labels, weights)
-            if is_suspect and applies.all():
+            if table.find(name, "a cost") in keep:
+                continue
+            is_rare = labels != np.bincount(labels).argmax()
+            is_realised = is_filled_afterwards(values, is_rare if applies.all() else applies)
+            if not (is_realised or gives_label_away(values, labels, weights)):
+                continue
+            if applies.all():
                 raise ValueError(
-                    f"The cost {name!r} alone gives the label away, and prices every class. Use it "
-                    "only for the class that it belongs to, or list it in data.keep if new rows "
-                    "will have it beforehand."
+                    f"The cost {name!r} gives the label away, and prices every class. Use it only "
+                    "for the class that it belongs to, or list it in data.keep if new rows will "
+                    "have it beforehand."
                 )
-            known = applies & np.isfinite(values)
-            if known.any() and (is_suspect or is_filled_afterwards(values, applies)):
+            if (known := applies & np.isfinite(values)).any():
                 own_weights = None if weights is None else weights[known]
                 self.typical[name] = float(np.average(values[known], weights=own_weights))
 

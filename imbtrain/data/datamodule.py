@@ -80,6 +80,7 @@ class TableDataModule(LightningDataModule):
         missing: Sequence[Name | float] | Name = (),
         timezone: str | None = None,
         exact_labels: bool | None = None,
+        independent: bool = False,
     ) -> None:
         given = {k: v for k, v in locals().items() if k in DataOptions.__dataclass_fields__}
         super().__init__()

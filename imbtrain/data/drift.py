@@ -21,7 +21,7 @@ def held_out_gaps(encoder: Encoder, train: Table, held: Table) -> dict[str, floa
             levels = [feature.levels[place] for place in np.unique(seen[seen >= 0])]
             unknown = feature.column(held).places(levels) < 0
         else:
-            unknown = np.isnan(feature.values(held))
+            unknown = feature.is_unknown(feature.values(held))
         gaps[feature.name] = float(unknown.mean())
     return gaps
 

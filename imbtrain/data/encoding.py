@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from imbtrain.data.table import CHUNK_CELLS, Table, name_key
+from imbtrain.data.table import CHUNK_CELLS, Table, name_key, vector_of
 from imbtrain.data.values import Column, Zone
 from imbtrain.functional.resampling.columns import two_valued_columns
 
@@ -80,7 +80,7 @@ class Feature:
             unknown = codes < 0
         else:
             values = self.values(table)
-            unknown = missing = np.isnan(values)
+            missing, unknown = np.isnan(values), self.is_unknown(values)
             scaled = (self._squashed(values) - self.shift) / self.spread
             scaled[np.isneginf(values)], scaled[np.isposinf(values)] = self.reach
             parts = [scaled] * self.has_trend
@@ -108,8 +108,15 @@ class Feature:
             warnings.warn(message, stacklevel=1)
         return values
 
+    def is_unknown(self, values: NDArray[np.float64]) -> NDArray[np.bool_]:
+        """Which values are missing or, where the hour matters, may have lost it."""
+        return np.isnan(values) | (values % 1 == 0 if 1 in self.cycles else False)
+
     def _check_zone(self, column: Column) -> None:
-        if {self.zone, column.zone} != {"none", "offset"} or column.options.timezone:
+        zones = self.zone, column.zone
+        # Times that name no zone were most likely in UTC, but those that lost it may be local.
+        is_lost = zones == ("utc", "none") and 1 in self.cycles
+        if not (is_lost or set(zones) == {"none", "offset"}) or column.options.timezone:
             return
         if column.text.notna().any():
             here, there = ("no", "one") if column.zone == "none" else ("a", "none")
@@ -186,6 +193,16 @@ class Encoder:
     @property
     def width(self) -> int:
         return len(self.sparse_columns) + sum(feature.width for feature in self.features)
+
+    def places(self) -> dict[str, list[int]]:
+        """Where each of the user's columns lies in an encoded row. A vector is one column."""
+        owners = [
+            vector_of(feature.name) for feature in self.features for _ in range(feature.width)
+        ]
+        places: dict[str, list[int]] = {}
+        for place, name in enumerate(owners):
+            places.setdefault(name, []).append(place)
+        return places
 
     def discrete_columns(self, x: Tensor | csr_array) -> list[list[int]]:
         """What a blend of encoded rows ``x`` must keep whole: each category, and each flag."""

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from scipy.sparse import vstack
 
 from imbtrain.data.classes import Classes
-from imbtrain.data.options import DataOptions
+from imbtrain.data.options import DataOptions, TrueRate
 from imbtrain.data.table import Table
 
 _PER_ROW = ("labels", "weights", "groups", "times")
@@ -18,35 +18,42 @@ _PER_ROW = ("labels", "weights", "groups", "times")
 
 @dataclass
 class Labelled:
-    """The rows of a table that have a label, with their class indices and real-life weights."""
+    """The rows of a table that have a label, with their class indices and real-life weights.
+
+    Attributes:
+        left_out: Other rows of the same table. They would compete with these for a budget.
+    """
 
     table: Table
     labels: NDArray[np.int64]
     weights: NDArray[np.float64] | None = None
     groups: NDArray[Any] | None = None
     times: NDArray[Any] | None = None
+    left_out: tuple[Table, ...] = ()
 
     @classmethod
     def of(cls, table: Table, classes: Classes, options: DataOptions) -> "Labelled":
         labels = classes.encode(table.column(options.target, "data.target"))
-        if (labels < 0).any():
+        left_out = (table.take(np.flatnonzero(labels < 0)),) if (labels < 0).any() else ()
+        if left_out:
             table, labels = table.take(np.flatnonzero(labels >= 0)), labels[labels >= 0]
-        return cls(table, labels, row_weights(table, options))
+        return cls(table, labels, row_weights(table, options), left_out=left_out)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def take(self, rows: NDArray[np.intp]) -> "Labelled":
-        parts = (self.weights, self.groups, self.times)
-        others = (None if part is None else part[rows] for part in parts)
-        return Labelled(self.table.take(rows), self.labels[rows], *others)
+        parts = {n: part[rows] for n in _PER_ROW if (part := getattr(self, n)) is not None}
+        return Labelled(self.table.take(rows), **parts)
 
     def real_life_weights(self, classes: Classes, options: DataOptions) -> NDArray[Any] | None:
         """The weights, scaled so that the classes have the shares of ``data.true_rate``."""
         if options.true_rate is None:
             return self.weights
         seen = np.bincount(self.labels, self.weights, len(classes))
-        scale = _true_shares(options, classes)[self.labels] * seen.sum() / seen[self.labels]
+        scale = (
+            true_shares(options.true_rate, classes)[self.labels] * seen.sum() / seen[self.labels]
+        )
         return scale if self.weights is None else scale * self.weights
 
 
@@ -56,7 +63,8 @@ def joined(parts: list[Labelled]) -> Labelled:
     if table.sparse is not None:
         table.sparse = vstack([part.table.sparse for part in parts], "csr")
     names = (name for name in _PER_ROW if getattr(parts[0], name) is not None)
-    return Labelled(table, **{n: np.concatenate([getattr(p, n) for p in parts]) for n in names})
+    columns: Any = {name: np.concatenate([getattr(part, name) for part in parts]) for name in names}
+    return Labelled(table, **columns)
 
 
 def row_weights(table: Table, options: DataOptions) -> NDArray[np.float64] | None:
@@ -73,8 +81,8 @@ def row_weights(table: Table, options: DataOptions) -> NDArray[np.float64] | Non
     return weights
 
 
-def _true_shares(options: DataOptions, classes: Classes) -> NDArray[np.float64]:
-    rate, shares = options.true_rate, np.zeros(len(classes))
+def true_shares(rate: TrueRate, classes: Classes) -> NDArray[np.float64]:
+    shares = np.zeros(len(classes))
     for name, share in (rate if isinstance(rate, dict) else {classes.names[-1]: rate}).items():
         shares[classes.index(name, "data.true_rate")] = share
     if np.count_nonzero(shares == 0) == 1:

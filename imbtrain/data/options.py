@@ -8,6 +8,7 @@ from imbtrain.docstrings import fill_args
 
 Name = str | int | bool  # YAML reads a name such as 1 or true as a number or a boolean
 Cost = float | str
+TrueRate = float | dict[Name, float]
 LISTS = {"missing", "keep", "drop", "categorical"}  # for these, one value needs no brackets
 
 
@@ -72,6 +73,7 @@ class DataOptions(FileOptions):
         batch_size: Rows in a training batch.
         num_workers: Loader processes.
         stream: Train from Parquet without loading it. By default, fit does above 1 GB in memory.
+        independent: Keep no copies or ids together, since every row is an event of its own.
         exact_labels: Whether labels such as a and A, or 038 and 38, are different classes.
 
     Example:
@@ -86,7 +88,7 @@ class DataOptions(FileOptions):
     drop: list[Name] = field(default_factory=list)
     categorical: list[Name] = field(default_factory=list)
     weight: Name | None = None
-    true_rate: float | dict[Name, float] | None = None
+    true_rate: TrueRate | None = None
     group: Name | None = None
     time: Name | None = None
     test_size: float = 0.2
@@ -97,6 +99,7 @@ class DataOptions(FileOptions):
     num_workers: int = 0
     stream: bool | None = None
     exact_labels: bool | None = None
+    independent: bool = False
 
     @property
     def paths(self) -> list[str]:
@@ -112,8 +115,6 @@ class DataOptions(FileOptions):
             raise ValueError(
                 f"data.drop and data.keep or categorical both list {name!r}. Keep one."
             )
-        if self.weight is not None and self.true_rate is not None:
-            raise ValueError("data.weight and data.true_rate are both set. Keep one.")
         if not 0 <= self.test_size < 1 or not 0 < self.val_size < 1:
             raise ValueError(
                 f"data.test_size={self.test_size} or data.val_size={self.val_size} is out of "

@@ -73,7 +73,8 @@ class Schema:
         notes = found.notes + _left_out_notes(left_out)
         notes += [
             f"The cost {name!r} is filled in only once the outcome is known, so decisions take it "
-            f"as its mean, {mean:.4g}. A column of what each row would cost decides better."
+            f"as its mean, {mean:.4g}. A column of what each row would cost decides better. If "
+            "this is one, list it in data.keep."
             for name, mean in spec.typical.items()
         ]
         if not encoder.width:
@@ -82,6 +83,11 @@ class Schema:
         counts = np.bincount(train.labels, minlength=len(classes)).tolist()
         learnt = options, classes, rates, spec, plain_actions, encoder, columns, notes
         return cls(*learnt, table.notation, left_out, counts, ids=found.ids)
+
+    @property
+    def common(self) -> int:
+        """The class that a row is taken for when nothing is done."""
+        return 0 if len(self.classes) == 2 else int(np.argmax(self.shares))
 
     def state(self) -> dict[str, Any]:
         """Plain containers, for JSON."""
@@ -118,7 +124,8 @@ class Schema:
     def with_groups(self, rows: Labelled) -> Labelled:
         """Further ``rows``, with the groups within which they are not independent."""
         names = [name for name in (self.options.group, *self.ids) if name and rows.table.has(name)]
-        groups = find_copies(self.encoder, rows.table, rows.labels)
+        searches = not self.options.independent
+        groups = find_copies(self.encoder, rows.table, rows.labels) if searches else None
         for name in names:
             codes = rows.table.column(name, "a group").keys.cat.codes.to_numpy(np.int64)
             groups = linked(np.arange(len(rows)) if groups is None else groups, codes)

@@ -71,7 +71,8 @@ def screen(rows: Labelled, classes: Classes, options: DataOptions, costs: CostOp
     rows.table = table = encoder.with_numbers_read(rows.table)
     distinct = everything = np.arange(len(rows))
     groups = everything if rows.groups is None else np.unique(rows.groups, return_inverse=True)[1]
-    if encoder.width and (copies := find_copies(encoder, table, rows.labels)) is not None:
+    searches = encoder.width and not options.independent
+    if searches and (copies := find_copies(encoder, table, rows.labels)) is not None:
         distinct, found.has_copies = np.unique(copies), True
         rows.groups = groups = linked(groups, copies)
         encoder = found.narrow(table.take(distinct))  # an id that was copied looked like a category
@@ -84,9 +85,12 @@ def screen(rows: Labelled, classes: Classes, options: DataOptions, costs: CostOp
     roles = [options.target, options.weight, options.group, options.time]
     settled = found.keep | {table.find(name, "a role") for name in roles if name is not None}
     # Text comes first: an id explains the measurements that are constant within it.
+    candidates = set(table.frame) - settled if searches else set()
     numbers = set(found.features) - categories
-    for name in sorted(set(table.frame) - settled, key=lambda name: (name in numbers, name)):
-        if (joined := regrouped(table, name, rows.labels, weights, groups)) is not None:
+    for name in sorted(candidates, key=lambda name: (name in numbers, name)):
+        if (
+            joined := regrouped(table, name, rows.labels, weights, groups, name in found.features)
+        ) is not None:
             rows.groups = groups = joined
             found.ids.append(name)
             found.notes.append(
@@ -143,5 +147,6 @@ def _check_features(
         which = f"Column {leaks[0]!r}" if len(leaks) == 1 else f"Each of the columns {leaks[:30]}"
         raise ValueError(
             f"{which} alone gives the label away. List it in data.drop if it is filled in only "
-            "once the outcome is known, or in data.keep if new rows will have it beforehand."
+            "once the outcome is known, in data.group if it is an id, or in data.keep if new rows "
+            "will have it beforehand."
         )

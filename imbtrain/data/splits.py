@@ -1,6 +1,6 @@
 """A table's training, validation and test rows, encoded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -43,6 +43,18 @@ class Splits:
             tables.test = self._unseen(options.test_path, "test")
         parts = {"training": tables.train, "validation": tables.val, "test": tables.test}
         for part, rows in parts.items():
+            if (
+                rows is not None
+                and not len(rows)
+                and rows.times is not None
+                and rows.groups is not None
+            ):
+                names = [name for name in (options.group, *schema.ids) if name is not None]
+                raise ValueError(
+                    f"No {part} rows are left, since every group of {names} began before the "
+                    "cut-off. Split by data.time or data.group alone, and set data.independent if "
+                    "new rows will come from the same groups."
+                )
             if rows is not None and len(np.unique(rows.labels)) < (1 if part == "test" else 2):
                 remedy = (
                     f" If new rows will share {schema.ids[0]!r} with these, list it in data.keep."
@@ -80,7 +92,8 @@ class Splits:
     def _unseen(self, path: str, part: str) -> Labelled:
         """A file's rows, less the copies of training rows and those of their groups."""
         schema, options = self.schema, self.schema.options
-        rows, train = schema.read(path, options), self._shaping.table
+        # Against the whole table, all of which a refit trains on.
+        rows, train = schema.read(path, options), self.tables.whole.table
         hashes, is_seen = row_hashes(schema.encoder, rows.table), np.zeros(len(rows), bool)
         if self.seen.occur_in(hashes):
             is_seen = np.isin(hashes, row_hashes(schema.encoder, train))
@@ -98,7 +111,8 @@ class Splits:
                 f"{is_seen.sum():,} {part} rows are left out, as copies of training rows or part "
                 "of their groups."
             )
-        return schema.with_groups(rows.take(np.flatnonzero(~is_seen)))
+        kept = schema.with_groups(rows.take(np.flatnonzero(~is_seen)))
+        return replace(kept, left_out=(*rows.left_out, rows.table.take(np.flatnonzero(is_seen))))
 
 
 def spanning_note(count: int) -> list[str]:

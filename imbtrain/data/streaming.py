@@ -20,6 +20,7 @@ from imbtrain.data.reading.files import check_reading, read_chunks, readable
 from imbtrain.data.reading.parquet import count_cells, is_parquet, read_parquet
 from imbtrain.data.schema import Schema
 from imbtrain.data.screening import Screening, is_parsed_with, screen
+from imbtrain.data.source import Source
 from imbtrain.data.splits import Splits, Tables, spanning_note
 from imbtrain.data.table import Table
 from imbtrain.data.values import Column
@@ -92,6 +93,12 @@ class StreamSource:
         chance = np.minimum(self._sample_rows / len(self.classes) / expected, 1)
         whole, parts = self._sampled(chance)
         found = screen(whole, self.classes, self.options, self.costs)
+        if len(found.ids) + (self.options.group is not None) > 1:
+            raise ValueError(
+                f"Rows with the same {found.ids[-1]!r} share their label too, and a stream can "
+                "keep only one kind of group together. Leave out the network to use a sample, or list "
+                "that column in data.keep."
+            )
         if found.ids or found.has_copies:  # then those rows must be dealt together
             self._found, self._encoder = found, found.encoder(whole.table)[0]
             whole, parts = self._sampled(chance)
@@ -109,6 +116,15 @@ class StreamSource:
         fits = chance[0] == 1
         self._held, self._chances = splits.train[np.flatnonzero(fits[train.labels])], 1.0 - fits
         return splits
+
+    def sampled(self) -> Source:
+        """Every rare row and a weighted sample of the common ones, as a table in memory."""
+        chance = np.minimum(self._sample_rows / len(self.classes) / self._sizes, 1)
+        rows = self._sampled(np.tile(chance, (3, 1)))[0]
+        source = Source(rows, self.classes, self.options, self.costs, self.seed)
+        note = f"Of {self._labelled:,} rows, a weighted sample of {len(rows):,} is used."
+        source.found.notes[:0] = [*self.notes, note]
+        return source
 
     def balanced(self, **settings: Any) -> tuple[BalancedStream, Tensor]:
         """A ``BalancedStream`` of batches, and how many rows of each class an epoch has."""

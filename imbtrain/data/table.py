@@ -36,7 +36,8 @@ def suggest(name: object, known: Iterable[str]) -> str:
     close = get_close_matches(str(name), names, 1)
     if close:
         return f"Did you mean {close[0]!r}?"
-    return f"Choose from {', '.join(map(repr, names[:30]))}{' ...' * (len(names) > 30)}."
+    shown = ", ".join(repr(each[:60]) for each in names[:30])
+    return f"Choose from {shown}{' ...' * (len(names) > 30)}."
 
 
 def check_names(file: object, names: Sequence[str]) -> None:

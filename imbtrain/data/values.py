@@ -3,7 +3,7 @@
 import re
 import unicodedata
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -52,15 +52,21 @@ def key_of(value: object) -> str:
     return "".join(whole.groups()) if whole else BOOLEANS.get(text, text)
 
 
-def value_of(key: str) -> str:
-    """One spelling for the keys that a program may write for the same number or boolean.
+def values_of(keys: Iterable[str]) -> list[str]:
+    """For a column's keys, one spelling for all that a program may write for the same value.
 
     Example:
-        >>> [value_of(key) for key in ("3.000000", "2,50", "0.10000000149", "t")]
-        ['3', '2.5', '0.1', '1']
+        >>> values_of(["3.000000", "2,50", "0.10000000149", "f"]), values_of(["t", "f"])
+        (['3', '2.5', '0.1', 'f'], ['1', '0'])
     """
-    if not re.fullmatch(r"[+-]?(\d*[.,]\d+(e[+-]?\d+)?|\d+\.?e[+-]?\d+)", key):
-        return INITIALS.get(key, key)
+    values = [_value_of(key) if "." in key or "," in key or "e" in key else key for key in keys]
+    flags = [INITIALS.get(value, value) for value in values]
+    return flags if set(flags) <= {"0", "1"} and len(set(flags)) == len(flags) else values
+
+
+def _value_of(key: str) -> str:
+    if not re.fullmatch(r"[+-]?(\d*[.,]\d+(e[+-]?\d+)?|\d+\.?e[+-]\d+)", key):
+        return key
     number = float(key.replace(",", "."))
     return str(int(number)) if number.is_integer() else f"{number:.7g}"
 
@@ -99,16 +105,20 @@ class Column:
     @property
     def hashes(self) -> NDArray[np.uint64]:
         """A number for each cell's value, which is the same in every file."""
-        values = np.array([*map(value_of, self.keys.cat.categories), ""], object)
+        values = np.array([*values_of(self.keys.cat.categories), ""], object)
         return pd.util.hash_array(values, categorize=False)[self.keys.cat.codes]
 
     def places(self, levels: Sequence[str]) -> NDArray[np.int64]:
         """Each cell's place among the keys ``levels``, by spelling or else by value, or -1."""
         keys, known = self.keys.cat.categories, {level: i for i, level in enumerate(levels)}
-        if not known.keys() >= set(keys):
-            values = pd.Series(range(len(levels)), list(map(value_of, levels)))
-            known = values[~values.index.duplicated(keep=False)].to_dict() | known
-        found = [known.get(key, known.get(value_of(key), -1)) for key in keys]
+        found = [known.get(key, -1) for key in keys]
+        if -1 in found:
+            values = pd.Series(range(len(levels)), values_of(levels))
+            known = values[~values.index.duplicated(keep=False)].to_dict()
+            by_value = (known.get(value, -1) for value in values_of(keys))
+            found = [
+                other if place < 0 else place for place, other in zip(found, by_value, strict=True)
+            ]
         return np.array([*found, -1])[self.keys.cat.codes]
 
     def numbers(self, decimal: str | None) -> tuple[NDArray[np.float64], pd.Series]:

@@ -151,6 +151,8 @@ class Ensemble(nn.Module):
         Args:
             x: The rows, ``(N, ...)``.
         """
+        if torch.compiler.is_compiling():
+            return self._log_probabilities(x)
         if not self.calibrator.prior.any():
             raise ValueError(f"This {type(self).__name__} is not fitted. Call fit first.")
         return torch.cat([self._log_probabilities(part) for part in x.split(chunk_rows(x))])

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import asdict, fields, is_dataclass, replace
+from dataclasses import fields, replace
 from os import PathLike
 from typing import Any
 
@@ -16,12 +16,12 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted
 
 from imbtrain.data.labelled import Labelled, row_weights
+from imbtrain.data.leaks.copies import row_hashes
 from imbtrain.data.options import CostOptions, DataOptions, FileOptions, changed
 from imbtrain.data.reading.files import check_reading, read_table
 from imbtrain.data.reading.frames import TableLike, is_frame
 from imbtrain.data.screening import is_parsed_with
 from imbtrain.data.source import Source
-from imbtrain.data.table import suggest
 from imbtrain.docstrings import fill_args
 from imbtrain.experiment.components import by_name
 from imbtrain.experiment.evaluation.figures import decision_figures
@@ -30,6 +30,7 @@ from imbtrain.experiment.fit import Fit
 from imbtrain.experiment.labels import class_indices, read_labels
 from imbtrain.experiment.method import Method
 from imbtrain.experiment.resolve import resolved
+from imbtrain.experiment.settings import as_dict, as_options
 from imbtrain.experiment.yaml_text import dump_yaml
 from imbtrain.functional.metrics import balanced_accuracy
 from imbtrain.functional.tensors.weights import as_weights
@@ -114,8 +115,8 @@ class ImbalancedClassifier(ClassifierMixin, BaseEstimator):
             groups: Rows with the same value are held out together, ``(N,)``.
         """
         data, costs = (
-            _options(self.data, DataOptions, "data"),
-            _options(self.costs, CostOptions, "costs"),
+            as_options(self.data, DataOptions, "data"),
+            as_options(self.costs, CostOptions, "costs"),
         )
         for name in set(changed(data)).intersection(_FOR_FILES):
             if name != "test_size" or data.test_size:
@@ -148,6 +149,9 @@ class ImbalancedClassifier(ClassifierMixin, BaseEstimator):
         self.run_ = Fit(method, seed).on(splits)
         self.run_.config = dump_yaml(method, options, costs, seed)
         self.classes_, self.notes_ = known, splits.schema.notes
+        per = self.run_.budget_column
+        is_daily = per is not None and table.column(per, "decision.per").looks_like_dates()
+        self._days = replace(table, frame=table.frame[[table.find(per, "")]]) if is_daily else None
         self._remember_columns(X)
         return self
 
@@ -197,6 +201,9 @@ class ImbalancedClassifier(ClassifierMixin, BaseEstimator):
         labelled = Labelled.of(table, schema.classes, schema.options)
         if sample_weight is not None:
             labelled.weights = as_weights(sample_weight, torch.empty(len(table))).numpy()
+        # A fold of a cross-validation shares its days, and their budgets, with the training rows.
+        if self._days and not self.run_.memory.seen.occur_in(row_hashes(schema.encoder, table)):
+            labelled.left_out = (self._days,)
         result = on_rows(self.run_, labelled)
         if schema.costs.assumed:
             return float(balanced_accuracy(result.actions, result.labels, result.weights))
@@ -229,7 +236,7 @@ class ImbalancedClassifier(ClassifierMixin, BaseEstimator):
     @property
     def _reading(self) -> FileOptions:
         """From ``data`` as it is now, so that an error's remedy needs no second fit."""
-        return _options(self.data, DataOptions, "data")
+        return as_options(self.data, DataOptions, "data")
 
     def _remember_columns(self, X: Any) -> None:
         self.n_features_in_ = X.shape[1]
@@ -267,27 +274,9 @@ def _checked(X: TableLike) -> TableLike:
     return check_array(X, accept_sparse="csr", dtype=kind, ensure_all_finite=False)
 
 
-def _options(given: Any, kind: Any, role: str) -> Any:
-    if not isinstance(given, Mapping | kind | None):
-        example = "{'fp': 1, 'fn': 20}" if kind is CostOptions else "{'drop': ['id']}"
-        raise TypeError(f"{role} is a {type(given).__name__}. Pass a dict, such as {example}.")
-    values, known = by_name(_as_dict(given), role), [field.name for field in fields(kind)]
-    for key in values.keys() - known:
-        raise ValueError(f"{role} has no setting {key!r}. {suggest(key, known)}")
-    return kind(**values)
-
-
-def _as_dict(part: Any) -> dict[Any, Any]:
-    if is_dataclass(part) and not isinstance(part, type):
-        return asdict(part)
-    if isinstance(part, list):
-        raise TypeError("A list of parts has no single arguments. Set the whole list.")
-    return dict(part or {}) if isinstance(part, Mapping | None) else {"use": part}
-
-
 def _with(part: Any, path: list[str], value: Any) -> Any:
     """A copy of ``part`` that has ``value`` at the end of the keys in ``path``."""
     if not path:
         return value
-    copy = _as_dict(part)
+    copy = as_dict(part)
     return copy | {path[0]: _with(copy.get(path[0]), path[1:], value)}

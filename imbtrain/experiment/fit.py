@@ -24,6 +24,7 @@ from imbtrain.experiment.budgets import check_budget_groups
 from imbtrain.experiment.components import build, build_nested, find, parameters, prepare
 from imbtrain.experiment.evaluation.figures import Evaluation
 from imbtrain.experiment.evaluation.testing import on_test_rows
+from imbtrain.experiment.memory import background_of
 from imbtrain.experiment.method import Method, as_spec, as_specs
 from imbtrain.experiment.model_spec import ModelSpec
 from imbtrain.experiment.rebalance import rebalanced
@@ -72,7 +73,8 @@ class Fit:
                 out_of_fold = self._ensemble(run, splits)
             else:
                 self._network(run, splits)
-        run.seen, run.schema.usual_gaps = splits.seen, splits.usual_gaps()
+        run.memory.seen, run.schema.usual_gaps = splits.seen, splits.usual_gaps()
+        run.memory.background = background_of(splits.train, run.schema.encoder.places())
         return run.eval(), out_of_fold
 
     @contextmanager
@@ -104,7 +106,9 @@ class Fit:
         assert isinstance(model, Ensemble)
         groups = rows.groups
         if rows.times is not None:  # folds that trained only on the past would miss the newest rows
-            groups = stretches(rows.times, _STRETCHES * model.folds, groups)
+            periods = stretches(rows.times, _STRETCHES * model.folds, groups)
+            is_even = np.bincount(periods).max() <= 2 * len(rows) / model.folds
+            groups = periods if is_even or groups is None else groups  # or they are long-lived
         options, folder = self._trainer_options([]), self.checkpoints
         model.fit(
             rows.x, rows.y, weights=rows.weights, groups=groups, trainer=options, checkpoints=folder

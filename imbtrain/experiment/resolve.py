@@ -30,7 +30,7 @@ def resolved(method: MethodT, data: DataOptions, *, tabular: bool = True) -> Met
     if method.ensemble:
         spec = as_spec(method.ensemble)
         if not tabular:
-            raise ValueError("An ensemble needs a table that fits in memory. Use a network.")
+            raise ValueError("An ensemble needs a table, not a datamodule. Use a network.")
         if method.network and "network" not in parameters(find(spec, "ensemble")):
             raise ValueError(f"{spec['use']} has a network of its own, so leave out network.")
         unused = [f"data.{name}" for name in changed(data) if name in NOT_FOR_ENSEMBLES]

@@ -2,33 +2,40 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from itertools import chain, pairwise
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from imbtrain.checks import check_count
 from imbtrain.data.drift import drifted
-from imbtrain.data.leaks.seen import SeenRows
-from imbtrain.data.options import FileOptions, Name
+from imbtrain.data.options import CostOptions, FileOptions, Name, TrueRate
 from imbtrain.data.reading.frames import TableLike
 from imbtrain.data.schema import Schema
 from imbtrain.data.table import Table
 from imbtrain.decision import Budget, MinExpectedCost
 from imbtrain.docstrings import fill_args
+from imbtrain.experiment.components import by_name
 from imbtrain.experiment.evaluation.figures import Evaluation
 from imbtrain.experiment.evaluation.testing import on_table
 from imbtrain.experiment.folder import RUN_FILES, is_first_process, staged
+from imbtrain.experiment.memory import Memory
 from imbtrain.experiment.model_spec import ModelSpec
 from imbtrain.experiment.scorer import Scorer
+from imbtrain.experiment.settings import as_dict, as_options
+from imbtrain.experiment.shipping.explaining import contributions, explained_classes, reasons
+from imbtrain.experiment.shipping.exporting import exported
+from imbtrain.experiment.shipping.revising import check_revisable, estimated_rate, revised
 from imbtrain.experiment.store import Stored, read_run, write_run
+from imbtrain.experiment.yaml_text import with_settings
+from imbtrain.training.rows import Features
 
 
 class Run(Scorer):
@@ -50,7 +57,12 @@ class Run(Scorer):
         ['fraud', 'ok']
         >>> sum(len(part) for part in run.predict_chunks(frame))
         80
-        >>> logits = run.logits(torch.zeros(3, 1))
+        >>> run.explain(frame.head(2)).amount.gt(0).tolist()
+        [True, False]
+        >>> later = run.revised(costs={"fp": 1, "fn": 50}, true_rate=0.01)
+        >>> later = run.revised(true_rate=run.estimate_rate("new.csv"))  # doctest: +SKIP
+        >>> torch.export.save(run.export(), "run.pt2")  # doctest: +SKIP
+        >>> logits = run.logits(run.encode(frame.head(3)))
         >>> from imbtrain import CostMatrix
         >>> run.decide(logits, CostMatrix.binary(fp=1, fn=9)).actions.shape
         torch.Size([3])
@@ -70,6 +82,7 @@ class Run(Scorer):
         options: FileOptions | None = None,
         *,
         allow_drift: bool = False,
+        explain: int = 0,
     ) -> pd.DataFrame:
         """A row for each input row: ``p_<class>``, ``decision`` and ``expected_cost``.
 
@@ -79,8 +92,9 @@ class Run(Scorer):
             carry: Columns to copy to the result, such as an id.
             options: How the table is written, where it does not show that itself.
             allow_drift: Go on although a feature has turned empty or unseen in many rows.
+            explain: Give each flagged row this many reasons, as ``reason_1`` and so on.
         """
-        chunks = self.predict_chunks(path, carry, options, allow_drift=allow_drift)
+        chunks = self.predict_chunks(path, carry, options, allow_drift=allow_drift, explain=explain)
         scored = pd.concat(chunks, ignore_index=True)
         return scored.set_axis(path.index) if isinstance(path, pd.DataFrame) else scored
 
@@ -92,6 +106,7 @@ class Run(Scorer):
         options: FileOptions | None = None,
         *,
         allow_drift: bool = False,
+        explain: int = 0,
     ) -> Iterator[pd.DataFrame]:
         """What :meth:`predict` gives, in parts, for a file that is too large to load."""
         reading = path, options or FileOptions()
@@ -101,7 +116,7 @@ class Run(Scorer):
             [self.schema.read_table(*reading)] if is_whole else self.schema.read_chunks(*reading)
         )
         for table, logits in self.checked_logits(tables, allow_drift):
-            results = self._results(table, logits)
+            results = self._results(table, logits, check_count(explain, "explain", 0))
             carried = table.frame[list(dict.fromkeys(table.find(name, "carry") for name in carry))]
             for name in results.keys() & set(carried):
                 raise ValueError(f"carry names {name!r}, as is an output column. Rename it.")
@@ -125,16 +140,76 @@ class Run(Scorer):
                 )
             yield table, logits
 
-    def _results(self, table: Table, logits: Tensor) -> dict[str, Any]:
+    def _results(self, table: Table, logits: Tensor, explain: int) -> dict[str, Any]:
         costs = self.schema.costs.matrix(table, realised=False)
         scores, actions = self.decide(logits, costs, table)
-        decisions = {"decision": pd.Categorical.from_codes(actions.numpy(), self.actions)}
-        if not self.spec.calibrated:
-            return decisions
-        names = [f"p_{name}" for name in self.schema.classes.names]
-        expected = MinExpectedCost().expected_costs(scores, costs).gather(1, actions[:, None])
-        probs = dict(zip(names, scores.float().numpy().T, strict=True))
-        return probs | decisions | {"expected_cost": expected[:, 0].float().numpy()}
+        results = {"decision": pd.Categorical.from_codes(actions.numpy(), self.actions)}
+        if self.spec.calibrated:
+            names = [f"p_{name}" for name in self.schema.classes.names]
+            expected = MinExpectedCost().expected_costs(scores, costs).gather(1, actions[:, None])
+            results = dict(zip(names, scores.float().numpy().T, strict=True)) | results
+            results["expected_cost"] = expected[:, 0].float().numpy()
+        return results | (reasons(self, table, scores, actions, explain) if explain else {})
+
+    @fill_args(predict)
+    def explain(self, path: TableLike, options: FileOptions | None = None) -> pd.DataFrame:
+        """For each row and each of the model's columns, how far that moved the row's log odds.
+
+        A row's values add up to its log odds less those of a typical row. They are for the positive
+        class or, of more than two, for the class whose probability is highest against its share.
+        """
+        table = self.schema.read_table(path, options or FileOptions())
+        classes = explained_classes(self, self.scores(self.table_logits(table)))
+        index = path.index if isinstance(path, pd.DataFrame) else table.frame.index - 1
+        return contributions(self, table, classes).set_axis(index)
+
+    def revised(
+        self,
+        *,
+        costs: Mapping[str, Any] | CostOptions | None = None,
+        decision: Any = None,
+        true_rate: TrueRate | None = None,
+    ) -> "Run":
+        """A run with the same model that decides in another way. This one stays as it is.
+
+        Args:
+            costs: Those that change, such as ``{"fn": 200}``.
+            decision: Another rule, or the arguments that change, such as ``{"limit": 50}``.
+            true_rate: The positive class's new share, or each class's by name.
+        """
+        rule = by_name(as_dict(decision), "decision")
+        run, settings = revised(self, as_options(costs, CostOptions, "costs"), rule, true_rate)
+        run.config = self.config and with_settings(self.config, settings)
+        return run
+
+    @fill_args(predict)
+    def estimate_rate(
+        self, path: TableLike, options: FileOptions | None = None, *, allow_drift: bool = False
+    ) -> dict[Name, float]:
+        """Each class's share of unlabelled rows, for :meth:`revised`.
+
+        It holds if only the shares have changed, and not what each class looks like.
+
+        Raises:
+            ValueError: If the rows are too few, or the model too weak, to tell.
+        """
+        check_revisable(self)
+        tables = self.schema.read_chunks(path, options or FileOptions())
+        parts = (logits.float() for _, logits in self.checked_logits(tables, allow_drift))
+        return estimated_rate(self, torch.cat(list(parts)))
+
+    def export(self) -> torch.export.ExportedProgram:
+        """A program for ``torch.export.save``, from encoded rows to probabilities and actions.
+
+        It needs only torch. If any cost comes from a column, it also takes ``cost_by_action``. A
+        budget holds within one call.
+        """
+        return exported(self)
+
+    @fill_args(predict)
+    def encode(self, path: TableLike, options: FileOptions | None = None) -> Features:
+        """The rows as the model and :meth:`export`'s program take them, ``(N, width)``."""
+        return self.schema.encoder.encode(self.schema.read_table(path, options or FileOptions()))
 
     def outcome_of_file(
         self, path: TableLike, options: FileOptions, *, allow_seen: bool = False
@@ -162,9 +237,8 @@ class Run(Scorer):
                 write_run(self.stored(), stage / "result")
 
     def stored(self) -> Stored:
-        hashes = torch.from_numpy(self.seen.hashes.view(np.int64))
-        seen = {"seen.hashes": hashes, "seen.chance": torch.tensor(float(self.seen.chance))}
-        return Stored(asdict(self.spec), self.schema.state(), self.state_dict() | seen, self.config)
+        tensors = self.state_dict() | self.memory.tensors()
+        return Stored(asdict(self.spec), self.schema.state(), tensors, self.config)
 
 
 def load_run(folder: str | PathLike[str], *, trust: bool = False) -> Run:
@@ -186,8 +260,7 @@ def load_run(folder: str | PathLike[str], *, trust: bool = False) -> Run:
                 "(in Python, trust=True)."
             )
         run = Run(Schema.from_state(stored.schema), spec, stored.config)
-        hashes, chance = (stored.weights.pop(f"seen.{part}") for part in SeenRows._fields)
-        run.seen = SeenRows(hashes.numpy().view(np.uint64).copy(), float(chance))
+        run.memory = Memory.taken_from(stored.weights)
         run.load_state_dict(stored.weights)
     except (json.JSONDecodeError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
         raise ValueError(

@@ -3,14 +3,12 @@
 from collections import Counter
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from imbtrain.checks import as_logits
 from imbtrain.costs import CostMatrix
-from imbtrain.data.leaks.seen import SeenRows
 from imbtrain.data.schema import Schema
 from imbtrain.data.table import Table
 from imbtrain.data.values import key_of
@@ -18,6 +16,7 @@ from imbtrain.decision import BestThreshold, Budget, Calibrator, MinExpectedCost
 from imbtrain.devices import moved_like
 from imbtrain.experiment.budgets import budget_groups
 from imbtrain.experiment.components import build
+from imbtrain.experiment.memory import HeldOutScores, Memory
 from imbtrain.experiment.model_spec import ModelSpec
 from imbtrain.training.rows import SCORING_ROWS, Features, Rows, chunk_rows, dense
 
@@ -37,8 +36,11 @@ class Scorer(nn.Module):
         self.schema, self.spec = schema, spec
         self.model = spec.model()
         self.calibrator = Calibrator(spec.outputs)
-        self.seen = SeenRows(np.zeros(0, np.uint64), 1)
-        decision = dict(spec.decision)
+        self.memory = Memory()
+        self.build_rule()
+
+    def build_rule(self) -> None:
+        decision, schema = dict(self.spec.decision), self.schema
         self.budget_column = decision.pop("per", None)
         if "action" in decision:
             names = {key_of(name): name for name in schema.costs.actions}
@@ -109,13 +111,15 @@ class Scorer(nn.Module):
         if self.spec.calibrated:
             probs = self.calibrator.fit(logits, rows.y, rows.weights)(logits)
             self.fit_rule(probs, rows.y, rows.weights, rows.costs, rows.groups)
+            self.memory.calibration_rows = len(rows)
+            self.memory.held_out = HeldOutScores.of(logits, rows) if rows.num_classes == 2 else None
 
     def fit_rule(
         self,
         probs: Tensor,
         y: Tensor,
         weights: Tensor | None,
-        costs: CostMatrix,
+        costs: CostMatrix | None,
         groups: NDArray[Any] | None = None,
     ) -> None:
         """Choose a threshold, if the rule has one, on rows that the model was not trained on.
@@ -130,8 +134,10 @@ class Scorer(nn.Module):
         if isinstance(self.rule, RecallFloor):
             self.rule.fit(probs, y, weights, groups)
         elif isinstance(self.rule, BestThreshold):
-            table = costs.by_action[..., self.schema.plain_actions, :]
-            priced = CostMatrix(table, rows="predicted") if self.rule.objective == "cost" else None
+            priced = None
+            if costs is not None and self.rule.objective == "cost":
+                table = costs.by_action[..., self.schema.plain_actions, :]
+                priced = CostMatrix(table, rows="predicted")
             self.rule.fit(probs, y, weights, priced)
 
     def _check_rule(self) -> None:

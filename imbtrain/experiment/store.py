@@ -6,7 +6,6 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -68,7 +67,6 @@ def _from_format_1(run: Stored) -> None:
     features = run.schema["encoder"]["features"]
     complete = (f for f in features if f["kind"] != "category" and not f["marks_missing"])
     run.schema["usual_gaps"] = {feature["name"]: 0.0 for feature in complete}
-    run.weights.update({"seen.hashes": torch.zeros(0).long(), "seen.chance": torch.tensor(1.0)})
     run.schema["costs"] = run.schema.pop("pricing")
     if run.model["ensemble"] and not run.weights["calibrator.prior"].any():
         run.weights["calibrator.prior"] = run.weights["model.calibrator.prior"]

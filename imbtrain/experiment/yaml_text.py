@@ -32,6 +32,13 @@ def dump_yaml(method: Method, data: DataOptions, costs: CostOptions, seed: int) 
     return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
+def with_settings(text: str, settings: dict[str, Any]) -> str:
+    """A config with some keys replaced. Those under ``data`` are added to."""
+    old = yaml.load(text, _Loader) or {}
+    new = old | settings | {"data": old.get("data", {}) | settings.get("data", {})}
+    return yaml.dump(new, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
 def load_yaml(text: str) -> Any:
     """A config file's contents or a flag's value."""
     _check_size(text)

@@ -251,12 +251,14 @@ def test_sparse_files(method, imbtrain):
     assert len(imbtrain("predict run t.svm").out.splitlines()) == 601
 
 
+@pytest.mark.parametrize("model", ["", "--network MLP"])
 @pytest.mark.parametrize("split", ["", "--data.group ref", "--data.time day"])
-def test_parquet_streams_in_chunks(split, imbtrain, monkeypatch):
+def test_parquet_streams_in_chunks(model, split, imbtrain, monkeypatch):
     monkeypatch.setattr("imbtrain.data.reading.parquet.CHUNK_CELLS", 6000)
     monkeypatch.setattr("imbtrain.data.streaming._SAMPLE_CELLS", 6000)
     payments(12_000).to_parquet("t.parquet")
-    figures = imbtrain.fit(f"--data.path t.parquet --data.stream true {split}")
+    figures = imbtrain.fit(f"--data.path t.parquet --data.stream true {model} {split}")
+    assert isinstance(it.load_run("run").model, it.MLP if model else it.ensembles.TableModel)
     assert figures["rows"] < 1000
     assert figures["ap"] > 0.5
     assert figures["classes"]["fraud"]["share"] == pytest.approx(0.125, abs=0.025)

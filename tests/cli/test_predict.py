@@ -189,3 +189,24 @@ def test_a_budget_by_timestamp_goes_by_the_local_day(imbtrain):
     imbtrain.fit(budget % "when")
     alerts = it.load_run("run").predict("train.csv").decision == "fraud"
     assert alerts.groupby(table.when.dt.date).sum().tolist() == [2] * 10
+
+
+def test_new_costs_a_new_rate_and_reasons_for_one_call_or_as_a_new_run(imbtrain):
+    imbtrain.fit(PRICED)
+    table = payments(4000, seed=2)
+    table[(table.label == "fraud") | (table.index % 3 == 0)].to_csv("t.csv", index=False)
+    changes = "--costs.fn 200 --data.true_rate estimate"
+    output = imbtrain(f"predict run t.csv {changes} --explain 2")
+    scored = pd.read_csv(io.StringIO(output.out))
+    assert scored.p_fraud.mean() == pytest.approx(0.3, abs=0.07)
+    assert (scored.decision == "fraud").equals(scored.p_fraud * 200 > 30)
+    assert scored.reason_1.str.split(" ").str[0].mode()[0] == "risk"
+    assert "(was 12.5%)" in output.err
+    imbtrain(f"revise run t.csv {changes} --out later")
+    assert imbtrain("predict later t.csv --explain 2").out == output.out
+    assert (
+        "20 alerts" in imbtrain("evaluate later new.csv --decision Budget --decision.limit 20").out
+    )
+    assert "Nothing would change" in imbtrain.fails("revise run --out same")
+    table.assign(loss=table.amount * (table.label == "fraud")).to_csv("t.csv")
+    assert "only once the outcome is known" in imbtrain.fails("evaluate run t.csv --costs.fn loss")

@@ -39,6 +39,9 @@ LEAKS = {
     "a reason": np.where(FRAUD, [f"reason {i % 7}" for i in range(2000)], "none"),
     "a score made from the label": FRAUD + NOISE,
     "a band": np.where(FRAUD, NOISE, np.sign(TABLE.amount - 150) * (2 + NOISE)),
+    "a reason for most": np.where(FRAUD & (NOISE < 0.8), TABLE.shop, "-"),
+    "a flag for most": np.where(FRAUD & (NOISE < 0.7), "Yes", "No"),
+    "a count for most": np.where(FRAUD & (NOISE < 0.7), 9 * NOISE, -1),
     "empty for the rare class": TABLE.amount.where(~FRAUD),
 }
 
@@ -60,6 +63,51 @@ def test_the_estimator_stops_too_and_for_many_classes():
             ),
             TABLE.shop,
         )
+
+
+@pytest.mark.parametrize("marked", [["fraud"], ["fraud", "error"]])
+def test_a_flag_for_some_of_many_classes(marked):
+    label = TABLE.label.mask(NOISE < 0.05, "error")
+    with pytest.raises(ValueError, match="'later' alone"):
+        source(TABLE.assign(label=label, later=label.isin(marked)))
+
+
+def test_a_cost_that_many_common_rows_have_too():
+    table = TABLE.assign(loss=TABLE.amount * (FRAUD | (NOISE < 0.3)))
+    costs = CostOptions(fp=1, fn="loss")
+    assert source(table, costs=costs).splits().schema.costs.typical
+    assert not source(table, costs=costs, keep="loss").splits().schema.costs.typical
+
+
+def test_products_with_fixed_prices_are_no_copies():
+    rng = np.random.default_rng(0)
+    for products in (100, 1000):
+        product = rng.integers(products, size=4000)
+        label = rng.random(4000) < np.where(product % 10 == 0, 0.6, 0.005)
+        table = pd.DataFrame(
+            {"product": product.astype(str), "price": rng.random(products)[product]}
+        )
+        assert is_untouched(source(table.assign(label=label)).found)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "sick"), [([150] * 18, 6), ([30] * 100, 4), ([300] * 8 + [4] * 292, 75)]
+)
+def test_few_or_uneven_ids_are_found_once_dropped(sizes, sick):
+    rng, patient = np.random.default_rng(0), np.repeat(range(len(sizes)), sizes)
+    label = np.isin(patient, np.linspace(0, len(sizes) - 2, sick).astype(int))
+    table = pd.DataFrame({"patient": patient, "x": rng.random(len(label)), "label": label})
+    table["patient"] = "p" + table.patient.astype(str)
+    assert source(table, drop="patient").found.ids == ["patient"]
+    assert not source(table, drop="patient", independent=True).found.ids
+
+
+def test_a_panel_of_customers_over_time():
+    table = TABLE.assign(month=np.arange(2000) // 200, customer=np.arange(2000) % 200)
+    data = {"target": "label", "time": "month", "group": "customer", "drop": "ref"}
+    assert it.ImbalancedClassifier(ensemble={"steps": 20}, data=data).fit(table).run_
+    with pytest.raises(ValueError, match=r"every group of \['customer'\] began before"):
+        source(table, time="month", group="customer").splits()
 
 
 def test_a_strong_column_at_one_in_a_thousand_is_judged_on_all_rows():
@@ -210,7 +258,8 @@ def test_no_real_table_is_stopped():
 
 
 @pytest.mark.parametrize(
-    ("names", "frauds"), [(("fraud", "honest"), 700), (("a", "b"), 700), ((1, 0), 900)]
+    ("names", "frauds"),
+    [(("fraud", "honest"), 700), (("a", "b"), 700), (("fraud", "clean"), 850), ((1, 0), 900)],
 )
 def test_a_downsampled_log_does_not_make_the_common_class_the_rare_one(names, frauds):
     table = pd.DataFrame({"x": NOISE[:1000], "label": np.where(np.arange(1000) < frauds, *names)})

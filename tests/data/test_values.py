@@ -92,7 +92,9 @@ def test_infinity_lies_beyond_the_other_values():
     assert x[1] < x[2:].min() < x[2:].max() < x[0]
 
 
-@pytest.mark.parametrize("codes", [("a", "A"), ("250", "250.0"), ("038", "38"), ("NA", "EU")])
+@pytest.mark.parametrize(
+    "codes", [("a", "A"), ("250", "250.0"), ("038", "38"), ("NA", "EU"), ("Aaa", "AAA")]
+)
 def test_distinct_codes_stay_distinct_or_stop(codes, tmp_path):
     TABLE.assign(label=[*codes, "XY", "XY"] * 50).to_parquet(path := tmp_path / "t.parquet")
     with pytest.raises(ValueError, match=r"data\.exact_labels"):
@@ -197,3 +199,23 @@ def test_a_row_of_totals_is_left_out(caption, tmp_path):
         assert len(module(TABLE).encode(path)) == 200
     last = TABLE.tail(1).assign(shop="Total", amount=1e6)
     assert len(module(TABLE).encode(saved(pd.concat([TABLE, last]), path))) == 201
+
+
+def test_letters_are_booleans_only_among_booleans():
+    data = module(TABLE.assign(sex=RNG.choice(["F", "M"], 200)))
+    unseen, unknown = (data.encode(TABLE.assign(sex=sex)) for sex in ("N", "X"))
+    assert unseen.equal(unknown)
+
+
+def test_times_that_lose_utc_or_their_hours():
+    frame = TABLE.assign(day=TIMES.dt.tz_convert("UTC")).drop(columns="ref")
+    model = it.ImbalancedClassifier(
+        network="MLP", trainer={"max_steps": 1}, data={"target": "label"}
+    )
+    with pytest.raises(ValueError, match=r"data\.timezone"):
+        model.fit(frame).predict(frame.assign(day=TIMES.dt.tz_localize(None)))
+    with pytest.raises(ValueError, match="allow_drift"):
+        model.predict(frame.assign(day=frame.day.dt.floor("D")))
+    assert len(
+        model.set_params(allow_drift=True).predict(frame.assign(day=frame.day.dt.floor("D")))
+    )

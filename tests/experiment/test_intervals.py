@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 import torch
 from scipy.stats import binomtest
-from sklearn.metrics import recall_score
+from sklearn.metrics import average_precision_score, recall_score
 
 import imbtrain as it
-from benchmarks.intervals import KINDS, outcomes, source_of, truth
+from benchmarks.intervals import KINDS, events, outcomes, source_of, truth
 from imbtrain.data.options import FileOptions
 from imbtrain.experiment.evaluation.testing import on_test_rows
 from imbtrain.experiment.fit import Fit
@@ -79,3 +79,34 @@ def test_a_recall_floor_counts_copies_once():
     scores, floor = torch.arange(100.0), it.RecallFloor(0.9)
     copies = floor.fit(scores.repeat(3), [1] * 300, groups=scores.repeat(3)).threshold.item()
     assert copies == floor.fit(scores, [1] * 100).threshold.item()
+
+
+def test_the_interval_of_mean_precision_holds_for_many_small_classes():
+    rng, shares = np.random.default_rng(0), np.geomspace(30, 1, 20)
+
+    def rows(count):
+        y = rng.choice(20, count, p=shares / shares.sum())
+        return pd.DataFrame(rng.normal(size=(count, 20)) + 0.8 * np.eye(20)[y]).assign(y=y)
+
+    model = it.ImbalancedClassifier(
+        network="Linear", data={"target": "y"}, trainer={"max_steps": 80}
+    )
+    run = model.set_params(optimizer={"use": "Adam", "lr": 0.1}).fit(rows(5000)).run_
+    fresh = rows(50_000)
+    true = average_precision_score(np.eye(20)[fresh.y], model.predict_proba(fresh))
+    tests = (run.outcome_of_file(rows(500), FileOptions())[0].figures() for _ in range(10))
+    assert sum(low <= true <= high for low, high in (t["intervals"]["ap"] for t in tests)) >= 9
+
+
+def test_rows_that_are_not_scored_still_use_up_a_budget():
+    kind, rng = KINDS["budgeted"], np.random.default_rng(0)
+    log, fresh = events(kind, 60, rng), events(kind, 200, rng)
+    data = {"target": "label", "drop": ["when", "customer", "amount"]}
+    model = it.ImbalancedClassifier(network="MLP", decision=kind.decision, data=data)
+    is_fold = rng.random(len(log)) < 0.3
+    run = model.set_params(trainer={"max_steps": 100}).fit(log[~is_fold]).run_
+    whole = model.score(fresh, fresh.label)
+    assert model.score(log[is_fold], log.label[is_fold]) == pytest.approx(whole, abs=0.04)
+    partly = fresh.assign(label=fresh.label.where(rng.random(len(fresh)) < 0.25))
+    recall = run.outcome_of_file(partly, FileOptions())[0].figures()["decisions"]["recall"]
+    assert recall == pytest.approx(recall_score(fresh.label, model.predict(fresh)), abs=0.05)

@@ -16,6 +16,7 @@ from imbtrain.data.table import Table
 _CHANCE = 0.05
 _LEAST_DISTINCT = 10  # rows of the rare classes; fewer are a table's categories
 _LEAST_SHARE = 0.02  # of the rare rows, or of the common ones, for copies to move a figure
+_MANY_REPEATS = 3
 _OUTSIZED = 20  # times the usual count, as a row of defaults has
 
 
@@ -48,6 +49,11 @@ def find_copies(
     is_rare = labels != np.bincount(labels[firsts]).argmax()
     if len(np.unique(pattern[is_rare])) < _LEAST_DISTINCT:
         return None
+    # Where one column follows from another, as a price from a product, independence says too
+    # little. Such rows repeat many times and unevenly, and copies are few or all alike in number.
+    common = counts[~is_rare[firsts]]
+    if np.median(common) >= _MANY_REPEATS and np.bincount(common).max() < len(common) / 2:
+        return None
     expected = len(labels) * np.exp(_log_chances(encoder, table)[firsts])
     usual = pd.Series(counts).groupby(labels[firsts]).transform("median").to_numpy()
     is_copied = (counts > 1) & (counts <= _OUTSIZED * usual)
@@ -61,8 +67,8 @@ def find_copies(
         for side in (is_rare, ~is_rare)
     ):
         return None
-    alike, unlike = (count[copies & is_rare] for count in mates(pattern, labels))
-    if len(alike) and (alike / (alike + unlike)).mean() < 0.5:
+    unlike = mates(pattern, labels)[1][copies & is_rare]
+    if len(unlike) and (unlike > 0).mean() > 0.5:
         return None
     return np.where(copies, firsts[pattern], np.arange(len(labels)))
 

@@ -37,13 +37,19 @@ def gives_label_away(
     if len(labels) < _LEAST_ROWS or sizes.sum() - sizes.max() < _LEAST_RARE_ROWS:
         return False
     is_number = values.dtype.kind == "f"
-    filled = (values != 0) & ~np.isnan(values) if is_number else values >= 0
-    counts = np.bincount(labels[filled], minlength=len(sizes))
-    own, strays = counts.argmax(), counts.sum() - counts.max()
-    is_marked = own != sizes.argmax() and counts[own] >= max(sizes[own] / 2, _LEAST_FILLED_ROWS)
-    if is_marked and strays <= max(0.02 * counts[own], 2):
-        return True
     codes, distinct = pd.factorize(values, use_na_sentinel=False)
+    is_rare = labels != sizes.argmax()
+    is_filled = codes != np.bincount(codes[~is_rare]).argmax()
+    if is_number:  # a column that is mostly 0 may have gaps too, and the reverse
+        is_filled &= ~np.isnan(values)
+    if _marks_a_rare_class(is_filled, labels):
+        return True
+    if (
+        len(distinct) == 2 < len(sizes)
+        and is_rare.mean() < 0.5
+        and _marks_a_rare_class(is_filled, 1 * is_rare)
+    ):
+        return True
     if len(distinct) <= len(sizes):
         return _f1(codes, labels, None, needs_repeats=False) >= _FLAG_F1
     if not is_number:
@@ -54,13 +60,24 @@ def gives_label_away(
 
 
 def is_filled_afterwards(values: NDArray[np.float64], applies: NDArray[np.bool_]) -> bool:
-    """Whether a cost has one value, such as 0, in nearly all the rows where it does not apply."""
+    """Whether a cost has one value, such as 0, far more often where it does not apply."""
     own, others = (np.nan_to_num(values[side]) for side in (applies, ~applies))
     if not len(own) or not len(others):
         return False
     usual = np.median(others)
-    strays = np.mean(others != usual)
-    return bool(strays <= 0.1 and np.mean(own != usual) > 5 * strays)
+    filled, strays = np.mean(own != usual), np.mean(others != usual)
+    if strays and filled * len(own) < _LEAST_RARE_ROWS:
+        return False
+    return bool(filled > 5 * strays or filled > strays + 0.5)
+
+
+def _marks_a_rare_class(is_filled: NDArray[np.bool_], labels: NDArray[Any]) -> bool:
+    sizes = np.bincount(labels)
+    counts = np.bincount(labels[is_filled], minlength=len(sizes))
+    own, strays = counts.argmax(), counts.sum() - counts.max()
+    least = _LEAST_RARE_ROWS if counts[own] >= 0.9 * sizes[own] else _LEAST_FILLED_ROWS
+    is_marked = own != sizes.argmax() and counts[own] >= max(sizes[own] / 2, least)
+    return bool(is_marked and strays <= max(0.02 * counts[own], 2))
 
 
 def _bins(values: NDArray[np.float64], labels: NDArray[np.int64]) -> NDArray[np.intp]:

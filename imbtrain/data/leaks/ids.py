@@ -14,7 +14,9 @@ from imbtrain.data.table import Table
 # Of the way from chance to full agreement. An id with honest signal, such as a merchant with ten
 # times the usual rate, stays far below it.
 _AGREEMENT = 0.75
-_LEAST_IDS, _LEAST_RARE_IDS = 20, 5
+# Fewer may be an honest category, so they count only if they are no feature and agree fully.
+_MANY_IDS, _MANY_RARE_IDS, _FULL_AGREEMENT = 20, 5, 0.98
+_LEAST_IDS, _LEAST_RARE_IDS = 10, 3
 _OUTSIZED = 20  # times the usual rows of an id, as a placeholder such as "guest" has
 _LARGEST_GROUP = 0.2  # of the rows
 
@@ -43,6 +45,7 @@ def regrouped(
     labels: NDArray[np.int64],
     weights: NDArray[Any] | None,
     groups: NDArray[Any],
+    is_feature: bool,
 ) -> NDArray[Any] | None:
     """``groups`` joined by the column ``name``, if it is such an id and ties any together."""
     is_rare = labels != np.bincount(labels).argmax()
@@ -57,16 +60,19 @@ def regrouped(
     sizes = np.bincount(codes + 1)
     if len(sizes) <= _LEAST_IDS:
         return None
-    most = min(_OUTSIZED * np.median(sizes[sizes > 1].tolist() or 1), _LARGEST_GROUP * len(codes))
-    has_id = (codes >= 0) & (sizes[codes + 1] <= most)
+    is_outsized = sizes > _OUTSIZED * np.median(sizes[sizes > 1].tolist() or 1)
+    is_mixed = np.bincount(codes + 1, is_rare) % np.maximum(sizes, 1) > 0
+    is_placeholder = (is_outsized & is_mixed) | (sizes > _LARGEST_GROUP * len(codes))
+    has_id = (codes >= 0) & ~is_placeholder[codes + 1]
     if min(has_id[is_rare].mean(), has_id[~is_rare].mean()) < 0.5:
         return None
     # Rows that are already kept together count once.
     repeats = pd.DataFrame({"group": groups, "id": codes, "label": labels}).duplicated().to_numpy()
     rows = np.flatnonzero(has_id & ~repeats)
     own_weights = np.ones(len(rows)) if weights is None else weights[rows]
-    judged = labels[rows], own_weights, is_rare[rows]
-    if not _share_labels(codes[rows], *judged):
+    agreement, rare_ids = _agreement(codes[rows], labels[rows], own_weights, is_rare[rows])
+    are_many = len(sizes) > _MANY_IDS and rare_ids >= _MANY_RARE_IDS
+    if agreement < (_AGREEMENT if are_many else np.inf if is_feature else _FULL_AGREEMENT):
         return None
     # In a measurement, unlike an id, the next value has the same label too.
     is_ordered = column.holds_numbers and not ID_NAME.search(name)
@@ -76,17 +82,18 @@ def regrouped(
     return joined if np.bincount(joined).max() <= _LARGEST_GROUP * len(joined) else None
 
 
-def _share_labels(
+def _agreement(
     codes: NDArray[Any], labels: NDArray[Any], weights: NDArray[Any], is_rare: NDArray[Any]
-) -> bool:
+) -> tuple[float, int]:
+    """How far beyond chance the rare rows' mates have their label, and among how many ids."""
     alike, unlike = (weight[is_rare] for weight in mates(codes, labels, weights))
     shared = len(np.unique(codes[is_rare][alike > 0]))
     if shared < _LEAST_RARE_IDS or (alike > 0).mean() < 0.5:
-        return False
+        return 0, shared
     chance = (np.bincount(labels, weights) / weights.sum())[labels[is_rare]].mean()
-    agreement = alike.sum() / (alike + unlike).sum()
-    noise = 4 * np.sqrt(chance * (1 - chance) / shared)
-    return bool(agreement - chance > max(_AGREEMENT * (1 - chance), noise))
+    excess = alike.sum() / (alike + unlike).sum() - chance
+    noise = 4 * np.sqrt(chance * (1 - chance) / (np.count_nonzero(alike) - shared))
+    return float(excess / (1 - chance)) if excess > noise else 0, shared
 
 
 def _neighbours_agree(codes: NDArray[Any], labels: NDArray[Any], is_rare: NDArray[Any]) -> bool:

@@ -1,5 +1,6 @@
 """Read a Parquet file, or a folder of them, in chunks."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -34,7 +35,7 @@ def read_parquet(
     check_names(file, dataset.schema.names)
     groups = [
         (part, index, group)
-        for part in dataset.get_fragments()
+        for part in sorted(dataset.get_fragments(), key=_natural_order)
         for index, group in enumerate(_groups(part))
     ]
     firsts = np.cumsum([1, *(group.num_rows for *_, group in groups)])
@@ -60,6 +61,11 @@ def read_parquet(
 def _dataset(file: Path) -> ds.Dataset:
     """A folder's ``name=value`` subfolders give columns."""
     return ds.dataset(file, partitioning="hive" if file.is_dir() else None)
+
+
+def _natural_order(part: ds.ParquetFileFragment) -> str:
+    """Puts part-2 before part-10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), part.path)
 
 
 def _groups(part: ds.ParquetFileFragment) -> Iterator[pq.RowGroupMetaData]:

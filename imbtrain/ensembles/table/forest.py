@@ -10,7 +10,7 @@ from torch import Tensor
 from imbtrain.devices import cpu_fallback
 from imbtrain.ensembles.cross_fit import CrossFit
 from imbtrain.ensembles.table.resizable import Resizable
-from imbtrain.ensembles.table.trees import TREES, Tree, grow_trees, importances
+from imbtrain.ensembles.table.trees import MAX_DEPTH, TREES, Tree, grow_trees, importances
 from imbtrain.training.rows import chunk_rows, dense
 
 _LEVELS_AT_ONCE = 4  # between checks for rows that have reached a leaf
@@ -81,22 +81,32 @@ class Forest(Resizable):
 
     def _shares(self, x: Tensor, roots: Tensor) -> Tensor:
         """The mean class shares of the leaves that rows reach in each grove, ``(G, N, C)``."""
-        cells, branches = x.flatten(), self.branches.flatten()
-        leaves = roots.flatten().repeat_interleave(len(x))
-        starts = torch.arange(len(x), dtype=torch.int32, device=x.device) * x.shape[1]
-        nodes, starts = leaves, starts.repeat(roots.numel())
-        walkers = torch.arange(len(leaves), device=x.device)
-        while len(nodes):
-            for _ in range(_LEVELS_AT_ONCE):
+        cells, branches, (rows, width) = x.flatten(), self.branches.flatten(), x.shape
+        nodes = roots.reshape(-1, 1).expand(-1, rows).flatten()
+        starts = torch.arange(rows, dtype=torch.int32, device=x.device) * width
+        starts = starts.repeat(roots.numel())
+
+        def descend(nodes: Tensor, starts: Tensor, levels: int) -> Tensor:
+            for _ in range(levels):
                 values = cells.index_select(0, self.columns.index_select(0, nodes).add_(starts))
                 right = values.gt_(self.thresholds.index_select(0, nodes)).int()
                 nodes = branches.index_select(0, right.add_(nodes, alpha=2))
-            leaves.scatter_(0, walkers, nodes)
-            going = (nodes >= len(self.shares)).nonzero()[:, 0]
-            nodes, starts, walkers = (t.index_select(0, going) for t in (nodes, starts, walkers))
-        bags = leaves.view(*roots.shape, len(x)).mT.flatten(0, 1)
+            return nodes
+
+        if torch.compiler.is_compiling():  # a graph cannot stop when the last row is at a leaf
+            leaves = descend(nodes, starts, MAX_DEPTH)
+        else:
+            leaves, walkers = nodes.clone(), torch.arange(len(nodes), device=x.device)
+            while len(nodes):
+                nodes = descend(nodes, starts, _LEVELS_AT_ONCE)
+                leaves.scatter_(0, walkers, nodes)
+                going = (nodes >= len(self.shares)).nonzero()[:, 0]
+                nodes, starts, walkers = (
+                    t.index_select(0, going) for t in (nodes, starts, walkers)
+                )
+        bags = leaves.view(*roots.shape, rows).mT.flatten(0, 1)
         shares = _embedding_bag(bags, self.shares, mode="mean")
-        return shares.unflatten(0, (len(roots), len(x)))
+        return shares.unflatten(0, (len(roots), rows))
 
     def _store(self, trees: list[Tree]) -> None:
         sizes = [len(tree.columns) for tree in trees]

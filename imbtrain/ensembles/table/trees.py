@@ -12,7 +12,7 @@ from torch import Tensor
 from imbtrain.training.rows import Features, Index, Rows
 
 TREES = 20  # in a grove
-_MAX_LEAVES, _MAX_DEPTH = 512, 64
+_MAX_LEAVES, MAX_DEPTH = 512, 64
 # Each grove has its own sample of a large class, which bounds the time that growing takes.
 # It must be ample: the few common rows that look rare decide precision.
 _ROWS, _LEAST_ROWS = 120_000, 500
@@ -51,7 +51,7 @@ def grow_trees(rows: Rows, pool: Index, seed: int) -> list[Tree]:
         criterion="entropy",
         max_features=min(math.ceil(width / 2), max(32, math.isqrt(width))),
         max_leaf_nodes=_MAX_LEAVES,
-        max_depth=_MAX_DEPTH,
+        max_depth=MAX_DEPTH,
         random_state=seed % 2**32,
     ).fit(x, rows.y[kept], rows.within_class(kept))
     trees = []

@@ -59,7 +59,7 @@ def _figures(evaluation: DecidedRows) -> dict[str, Any]:
         "argmax": {key: argmax[key] for key in RATES},
         "totals": {key: ours[key] for key in TOTALS},
         "intervals": {
-            **{key: interval(summary[key] + each).clamp(0, 1) for key, each in changes.items()},
+            **{key: interval(each).add(summary[key]).clamp(0, 1) for key, each in changes.items()},
             "decisions": {key: ours_ends[key] for key in RATES},
             "argmax": {key: argmax_ends[key] for key in RATES},
             "totals": {key: ours_ends[key] for key in TOTALS},
@@ -93,7 +93,7 @@ def decision_figures(
             (labels, masses * (flags == labels)),
         )
     )
-    common = 0 if count == 2 else int(np.argmax(schema.shares))
+    common = schema.common
     counted = [1] if count == 2 else labels.unique().tolist()
     recalls, precisions = right / actual, (right / flagged)[..., counted]
 

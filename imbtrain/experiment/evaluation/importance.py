@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from imbtrain.data.labelled import Labelled
-from imbtrain.data.table import vector_of
 from imbtrain.experiment.scorer import Scorer
 from imbtrain.training.rows import dense
 
@@ -20,10 +19,7 @@ def column_importance(run: Scorer, rows: Labelled) -> dict[str, float]:
     The places of a vector count as one column. Sparse columns have no names, and get no shares.
     """
     encoder, labels = run.schema.encoder, rows.labels
-    places: dict[str, list[int]] = {}
-    owners = [vector_of(feature.name) for feature in encoder.features for _ in range(feature.width)]
-    for place, name in enumerate(owners):
-        places.setdefault(name, []).append(place)
+    places = encoder.places()
     present = np.unique(labels)
     if not places or len(present) < 2:
         return {}

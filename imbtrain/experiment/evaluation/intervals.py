@@ -69,14 +69,22 @@ class Draws:
         curve = Curve(gained, gained, lost + 1e-300, lost, gained[:, -1], lost[:, -1])
         measures: list[Callable[[Curve], Tensor]] = [area_under_precision, area_under_roc]
         areas = torch.stack([torch.vmap(measure)(curve) for measure in measures])
-        return (areas[:, 1:] - areas[:, :1]).unflatten(1, (3, -1))
+        changes = (areas[:, 1:] - areas[:, :1]).unflatten(1, (3, -1))
+        # Each row counts itself in its precision, which flatters a class of few rows. A whole
+        # imagined row makes up for that, and a share of one does not.
+        own_share = masses[is_own & is_real].mean() / (gained[0] + lost[0]).clamp_min(1e-300)
+        flattery = (
+            gained[0].diff(prepend=gained.new_zeros(1)) @ own_share.clamp_max(1) / gained[0, -1]
+        )
+        changes[0, 1] -= (1 - self._scale[-1, 0]) * flattery
+        return changes
 
 
 def interval(draws: Tensor) -> Tensor:
     """The lower and upper ends ``(2, ...)``, from a figure's draws ``(3, D, ...)``."""
     ends = draws.nanquantile(draws.new_tensor([0.025, 0.975]), 1)
     low, high = ends[0].nan_to_num(torch.inf).amin(0), ends[1].nan_to_num(-torch.inf).amax(0)
-    return torch.stack([low, high])
+    return torch.stack([low, high]).nan_to_num(torch.nan, torch.nan, torch.nan)
 
 
 def _units(evaluation: DecidedRows) -> NDArray[np.intp]:
