@@ -20,6 +20,7 @@ RUNS = {
         "--creditcard {creditcard} --results {results}",
         f"--creditcard {{creditcard}} --results {{results}} --time --sets {TIMED_TABLES}",
     ],
+    "event_logs": [""],
     "resampling": ["generated", "generated --rows 1000", "real --budget 0.1", "million"],
     "outliers": [""],
     "rare_events": ["run --thin 1 10", "run --fraud {creditcard}"],

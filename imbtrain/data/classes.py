@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -92,6 +92,7 @@ class Classes:
         """Each row's class index, or -1 where it has no label."""
         key = _keying(self.exact)
         if self.exact:
+            column = replace(column)
             column.keys = column.keyed(key, _absent(column.options, True) - set(self.names))
         labelled, labels = column.keys.notna().to_numpy(), column.places(list(map(key, self.names)))
         unknown = labelled & (labels < 0)

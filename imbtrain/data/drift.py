@@ -16,7 +16,10 @@ def held_out_gaps(encoder: Encoder, train: Table, held: Table) -> dict[str, floa
     """For each feature, the share of ``held`` rows in which it is empty or new to ``train``."""
     gaps = {}
     for feature in encoder.features:
-        if feature.is_category:
+        if feature.is_category and feature.name in encoder.rates:
+            column = feature.column(held)
+            unknown = column.is_missing | ~np.isin(column.hashes, feature.column(train).hashes)
+        elif feature.is_category:
             seen = feature.column(train).places(feature.levels)
             levels = [feature.levels[place] for place in np.unique(seen[seen >= 0])]
             unknown = feature.column(held).places(levels) < 0

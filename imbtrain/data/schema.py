@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from imbtrain.data.classes import Classes
 from imbtrain.data.cost_spec import CostSpec
 from imbtrain.data.encoding import Encoder
+from imbtrain.data.id_rates import Target
 from imbtrain.data.labelled import Labelled
 from imbtrain.data.leaks.copies import find_copies
 from imbtrain.data.leaks.ids import linked
@@ -69,7 +71,7 @@ class Schema:
         spec = CostSpec.fit(costs, classes, shares)
         spec.learn_typical(table, train.labels, weights, found.keep)
         plain_actions = spec.plain_actions(classes, spec.matrix(table))
-        encoder, left_out = found.encoder(table)
+        encoder, left_out = found.encoder(train)
         notes = found.notes + _left_out_notes(left_out)
         notes += [
             f"The cost {name!r} is filled in only once the outcome is known, so decisions take it "
@@ -89,26 +91,28 @@ class Schema:
         """The class that a row is taken for when nothing is done."""
         return 0 if len(self.classes) == 2 else int(np.argmax(self.shares))
 
-    def state(self) -> dict[str, Any]:
-        """Plain containers, for JSON."""
-        return asdict(self)
+    def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """Plain containers for JSON, and the encoder's tensors."""
+        encoder, tensors = self.encoder.state()
+        return asdict(replace(self, encoder=Encoder())) | {"encoder": encoder}, tensors
 
     @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "Schema":
+    def from_state(cls, state: dict[str, Any], tensors: dict[str, Tensor]) -> "Schema":
         parts: dict[str, Any] = {
             "options": DataOptions(**state["options"]),
             "classes": Classes(**state["classes"]),
             "costs": CostSpec(**state["costs"]),
             "notation": Notation(*state["notation"]),
-            "encoder": Encoder.from_state(state["encoder"]),
+            "encoder": Encoder.from_state(state["encoder"], tensors),
         }
         return cls(**state | parts)
 
-    def rows(self, labelled: Labelled) -> Rows:
-        """Encode labelled rows."""
+    def rows(self, labelled: Labelled, *, is_training: bool = False) -> Rows:
+        """Encode labelled rows, which may be those that the schema was fitted on."""
+        target = Target.of(labelled) if is_training and self.encoder.rates else None
         table, weights = labelled.table, labelled.real_life_weights(self.classes, self.options)
         return Rows(
-            self.encoder.encode(table),
+            self.encoder.encode(table, target=target),
             torch.from_numpy(labelled.labels),
             len(self.classes),
             None if weights is None else torch.from_numpy(weights),

@@ -8,7 +8,10 @@ from numpy.typing import NDArray
 
 from imbtrain.data.classes import Classes
 from imbtrain.data.cost_spec import CostSpec
-from imbtrain.data.encoding import SPLIT_TIME, Encoder, Feature
+from imbtrain.data.encoding import Encoder
+from imbtrain.data.feature import Feature
+from imbtrain.data.id_rates import Target
+from imbtrain.data.kinds import SPLIT_TIME
 from imbtrain.data.labelled import Labelled
 from imbtrain.data.leaks.copies import find_copies
 from imbtrain.data.leaks.giveaways import gives_label_away, sample_of
@@ -35,6 +38,7 @@ class Screening:
         left_out: For each column that is no feature, the reason.
         ids: The columns whose rows share a label, and so must stay on one side of a split.
         has_copies: Whether some rows are copies of others.
+        rates_ids: False for a stream, whose rows would meet their own labels in the ids' rates.
     """
 
     features: list[str]
@@ -44,15 +48,19 @@ class Screening:
     left_out: dict[str, str]
     ids: list[str] = field(default_factory=list)
     has_copies: bool = False
+    rates_ids: bool = True
     notes: list[str] = field(default_factory=list)
 
-    def encoder(self, table: Table) -> tuple[Encoder, dict[str, str]]:
+    def encoder(self, rows: Labelled) -> tuple[Encoder, dict[str, str]]:
         """An encoder for these rows, and why each column is left out."""
-        encoder, unused = Encoder.fit(table, self.features, self.categorical, self.keep, self.time)
+        roles = self.features, self.categorical, self.keep, self.time
+        encoder, unused = Encoder.fit(
+            rows.table, *roles, Target.of(rows) if self.rates_ids else None
+        )
         return encoder, self.left_out | unused
 
-    def narrow(self, table: Table) -> Encoder:
-        encoder, self.left_out = self.encoder(table)
+    def narrow(self, rows: Labelled) -> Encoder:
+        encoder, self.left_out = self.encoder(rows)
         self.features = [feature.name for feature in encoder.features]
         return encoder
 
@@ -67,7 +75,7 @@ def is_parsed_with(options: DataOptions) -> IsParsed:
 def screen(rows: Labelled, classes: Classes, options: DataOptions, costs: CostOptions) -> Screening:
     """Stop at a feature that gives the label away. Copies and ids are added to ``rows.groups``."""
     found = _by_role(rows.table, options, CostSpec.fit(costs, classes, np.ones(len(classes))))
-    encoder = found.narrow(rows.table)
+    encoder = found.narrow(rows)
     rows.table = table = encoder.with_numbers_read(rows.table)
     distinct = everything = np.arange(len(rows))
     groups = everything if rows.groups is None else np.unique(rows.groups, return_inverse=True)[1]
@@ -75,7 +83,7 @@ def screen(rows: Labelled, classes: Classes, options: DataOptions, costs: CostOp
     if searches and (copies := find_copies(encoder, table, rows.labels)) is not None:
         distinct, found.has_copies = np.unique(copies), True
         rows.groups = groups = linked(groups, copies)
-        encoder = found.narrow(table.take(distinct))  # an id that was copied looked like a category
+        encoder = found.narrow(rows.take(distinct))  # an id that was copied looked like a category
         found.notes.append(
             f"{len(rows) - len(distinct):,} rows repeat another row's features. Such copies stay "
             "on one side of every split."

@@ -65,7 +65,7 @@ class Splits:
                     f"The {len(rows)} {part} rows hold fewer than two classes. Add rows of "
                     f"the rare class, or change data.test_size, val_size, group or time.{remedy}"
                 )
-        self.train = schema.rows(tables.train)
+        self.train = schema.rows(tables.train, is_training=True)
         self.val: Rows | None = None if tables.val is None else schema.rows(tables.val)
         self.test: Rows | None = None if tables.test is None else schema.rows(tables.test)
 

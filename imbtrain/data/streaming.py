@@ -93,14 +93,15 @@ class StreamSource:
         chance = np.minimum(self._sample_rows / len(self.classes) / expected, 1)
         whole, parts = self._sampled(chance)
         found = screen(whole, self.classes, self.options, self.costs)
+        found.rates_ids = False
         if len(found.ids) + (self.options.group is not None) > 1:
             raise ValueError(
                 f"Rows with the same {found.ids[-1]!r} share their label too, and a stream can "
-                "keep only one kind of group together. Leave out the network to use a sample, or list "
-                "that column in data.keep."
+                "keep only one kind of group together. Leave out the network to use a sample, or "
+                "list that column in data.keep."
             )
         if found.ids or found.has_copies:  # then those rows must be dealt together
-            self._found, self._encoder = found, found.encoder(whole.table)[0]
+            self._found, self._encoder = found, found.encoder(whole)[0]
             whole, parts = self._sampled(chance)
         spanning = self._spanning(whole, parts)
         train, val, test = (whole.take(np.flatnonzero((parts == i) & ~spanning)) for i in range(3))

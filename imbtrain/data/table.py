@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -116,7 +116,9 @@ class Table:
         if not self.has(name) and self.has(vector := vector_of(str(name))):
             return self._without_vectors(self.column(vector, role))
         found = self.find(name, role)
-        return Column(found, self.frame[found], self.options)
+        if found not in self._columns:  # each remembers what it has parsed
+            self._columns[found] = Column(found, self.frame[found], self.options)
+        return self._columns[found]
 
     def numbers(self, name: object, role: str, *, complete: bool = False) -> NDArray[np.float64]:
         """A column that must hold numbers, and if ``complete`` no gaps."""
@@ -138,6 +140,13 @@ class Table:
             filled = column.cells[column.keys.notna()]
             raise column.refuse(filled, "a vector of numbers", "Give all vectors one length.")
         return column
+
+    def with_column(self, name: str, cells: Any) -> "Table":
+        return replace(self, frame=self.frame.assign(**{name: cells}))
+
+    @cached_property
+    def _columns(self) -> dict[str, Column]:
+        return {}
 
     @cached_property
     def _spellings(self) -> dict[str, str]:

@@ -31,6 +31,7 @@ _OFFSET = r"\d:\d\d.*[+-](?:[1-9]\d|0[1-9]|00:?[1-9]\d)(?::?\d\d)?$"
 # Its key is itself in lower case: it has a digit, and a letter or no leading zero.
 _PLAIN_ID = r"[1-9][0-9]*|[-_0-9A-Za-z]*([0-9][-_]*[A-Za-z]|[A-Za-z][-_]*[0-9])[-_0-9A-Za-z]*"
 _MANY = 1000
+_NO_HASH = np.uint64(1)
 
 Zone = Literal["none", "utc", "offset"]
 
@@ -59,9 +60,12 @@ def values_of(keys: Iterable[str]) -> list[str]:
         >>> values_of(["3.000000", "2,50", "0.10000000149", "f"]), values_of(["t", "f"])
         (['3', '2.5', '0.1', 'f'], ['1', '0'])
     """
-    values = [_value_of(key) if "." in key or "," in key or "e" in key else key for key in keys]
+    values = [
+        _value_of(key) if "." in key or "," in key or "e+" in key or "e-" in key else key
+        for key in keys
+    ]
     flags = [INITIALS.get(value, value) for value in values]
-    return flags if set(flags) <= {"0", "1"} and len(set(flags)) == len(flags) else values
+    return flags if set(flags) <= {"0", "1"} and len(set(flags)) == len(set(values)) else values
 
 
 def _value_of(key: str) -> str:
@@ -102,11 +106,29 @@ class Column:
         categories = pd.Categorical.from_codes(np.append(merged, -1)[codes], names)
         return pd.Series(categories, index=self.cells.index)
 
-    @property
+    @cached_property
     def hashes(self) -> NDArray[np.uint64]:
         """A number for each cell's value, which is the same in every file."""
-        values = np.array([*values_of(self.keys.cat.categories), ""], object)
-        return pd.util.hash_array(values, categorize=False)[self.keys.cat.codes]
+        codes, spellings = pd.factorize(self.cells)
+        if self.holds_numbers and not self.options.missing:
+            numbers = spellings.to_numpy()
+            if (abs(numbers) < 10**18).all() and (numbers % 1 == 0).all():
+                return np.append(pd.util.hash_array(numbers.astype(np.int64)), _NO_HASH)[codes]
+        keys = _mapped(key_of, spellings)
+        is_filled = ~keys.isin([*MISSING, *map(key_of, self.options.missing)]).to_numpy()
+        values = pd.Series(values_of(keys[is_filled]), dtype="string[pyarrow]")
+        is_whole = values.str.fullmatch(r"-?[0-9]{1,18}").to_numpy(bool)
+        own = pd.util.hash_array(values.to_numpy(object), categorize=False)
+        own[is_whole] = pd.util.hash_array(
+            values[is_whole].astype("int64[pyarrow]").to_numpy(np.int64)
+        )
+        hashes = np.full(len(keys) + 1, _NO_HASH)
+        hashes[:-1][is_filled] = own
+        return hashes[codes]
+
+    @property
+    def is_missing(self) -> NDArray[np.bool_]:
+        return self.hashes == _NO_HASH
 
     def places(self, levels: Sequence[str]) -> NDArray[np.int64]:
         """Each cell's place among the keys ``levels``, by spelling or else by value, or -1."""
@@ -267,6 +289,7 @@ class Column:
         text = text.str.replace(r" ?(?:utc|gmt)([+-]\d+:?\d*)$", r"\1", regex=True)
         text = text.str.replace(r" ?(?:utc|gmt)$", "+00:00", regex=True)
         text = text.str.replace(r"(\.\d{6})\d+", r"\1", regex=True).str.upper()
+        text = text.str.replace(r"([A-Z]{3})[A-Z]+", r"\1", regex=True)  # May fits either length
         first = next(iter(text.dropna()), "")
         form: Any = "ISO8601"
         if not re.match(r"\d{4}-", first):

@@ -77,7 +77,7 @@ def weighted_actions(
     unseen = (weights - 1).clip(min=0)
     rows = pd.DataFrame({"seen": weights - unseen, "unseen": unseen}).iloc[order]
     by_group = rows.groupby(groups[order])
-    ahead = by_group.cumsum() - rows * (1, 0.5)  # half of a row's own kind outrank it
+    ahead = by_group.cumsum() - rows * [1, 0.5]  # half of a row's own kind outrank it
     judged = (unseen * is_held_out)[order]
     usual = by_group.unseen.transform("sum") * (judged.cumsum() - judged / 2) / (judged.sum() or 1)
     prior = _PRIOR_ROWS * (unseen @ unseen / unseen.sum() if unseen.any() else 1)

@@ -127,7 +127,7 @@ class ImbalancedClassifier(ClassifierMixin, BaseEstimator):
         X = _checked(X)
         table = read_table(X, data, [], is_parsed_with(data))
         labels, target = read_labels(table, y, data.target)
-        table.frame[target] = labels
+        table = table.with_column(target, labels)
         options = replace(data, target=target, test_size=0)
         rows = Labelled(table, labels, row_weights(table, data))
         for role, given in (("weight", sample_weight), ("group", groups)):
@@ -197,7 +197,7 @@ class ImbalancedClassifier(ClassifierMixin, BaseEstimator):
         """
         rows, schema = self._aligned(X), self.run_.schema
         table = schema.read_table(rows, self._reading)
-        table.frame[schema.options.target] = read_labels(table, y, None)[0]
+        table = table.with_column(str(schema.options.target), read_labels(table, y, None)[0])
         labelled = Labelled.of(table, schema.classes, schema.options)
         if sample_weight is not None:
             labelled.weights = as_weights(sample_weight, torch.empty(len(table))).numpy()

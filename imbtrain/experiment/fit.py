@@ -19,6 +19,7 @@ from imbtrain.data.schema import Schema
 from imbtrain.data.splits import Splits
 from imbtrain.data.streaming import StreamedSplits
 from imbtrain.data.table import suggest
+from imbtrain.decision import Budget
 from imbtrain.ensembles import Ensemble
 from imbtrain.experiment.budgets import check_budget_groups
 from imbtrain.experiment.components import build, build_nested, find, parameters, prepare
@@ -35,7 +36,7 @@ from imbtrain.models import Classifier
 from imbtrain.seeding import seeded_globally
 from imbtrain.training.loaders import scoring_loader, training_loader
 from imbtrain.training.network import fit_network
-from imbtrain.training.splits import stretches
+from imbtrain.training.splits import periods
 
 _LEAST_GAIN = 1e-3  # of the log loss that the class shares alone would give
 _STRETCHES = 3  # of time, in each fold
@@ -73,6 +74,8 @@ class Fit:
                 out_of_fold = self._ensemble(run, splits)
             else:
                 self._network(run, splits)
+                if isinstance(run.rule, Budget) and run.schema.encoder.rates:
+                    out_of_fold = run.logits(splits.train.x)  # at least its ids' rates are
         run.memory.seen, run.schema.usual_gaps = splits.seen, splits.usual_gaps()
         run.memory.background = background_of(splits.train, run.schema.encoder.places())
         return run.eval(), out_of_fold
@@ -106,9 +109,8 @@ class Fit:
         assert isinstance(model, Ensemble)
         groups = rows.groups
         if rows.times is not None:  # folds that trained only on the past would miss the newest rows
-            periods = stretches(rows.times, _STRETCHES * model.folds, groups)
-            is_even = np.bincount(periods).max() <= 2 * len(rows) / model.folds
-            groups = periods if is_even or groups is None else groups  # or they are long-lived
+            spans = periods(rows.times, _STRETCHES * model.folds, groups)
+            groups = groups if spans is None else spans
         options, folder = self._trainer_options([]), self.checkpoints
         model.fit(
             rows.x, rows.y, weights=rows.weights, groups=groups, trainer=options, checkpoints=folder

@@ -237,8 +237,9 @@ class Run(Scorer):
                 write_run(self.stored(), stage / "result")
 
     def stored(self) -> Stored:
-        tensors = self.state_dict() | self.memory.tensors()
-        return Stored(asdict(self.spec), self.schema.state(), tensors, self.config)
+        schema, tensors = self.schema.state()
+        tensors |= self.state_dict() | self.memory.tensors()
+        return Stored(asdict(self.spec), schema, tensors, self.config)
 
 
 def load_run(folder: str | PathLike[str], *, trust: bool = False) -> Run:
@@ -259,7 +260,7 @@ def load_run(folder: str | PathLike[str], *, trust: bool = False) -> Run:
                 f"The run in {folder} would import and run {name}. If you trust it, pass --trust "
                 "(in Python, trust=True)."
             )
-        run = Run(Schema.from_state(stored.schema), spec, stored.config)
+        run = Run(Schema.from_state(stored.schema, stored.weights), spec, stored.config)
         run.memory = Memory.taken_from(stored.weights)
         run.load_state_dict(stored.weights)
     except (json.JSONDecodeError, KeyError, TypeError, RuntimeError, SafetensorError) as error:

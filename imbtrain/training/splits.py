@@ -62,6 +62,12 @@ def stretches(times: ArrayLike, count: int, groups: ArrayLike | None = None) -> 
     return last[member]
 
 
+def periods(times: ArrayLike, count: int, groups: ArrayLike | None) -> NDArray[np.intp] | None:
+    """:func:`stretches`, unless a quarter of the rows fall in one, as with long-lived groups."""
+    places = stretches(times, count, groups)
+    return places if np.bincount(places).max() <= len(places) / 4 else None
+
+
 def _split(kept: NDArray[np.bool_], held: NDArray[np.bool_], groups: ArrayLike | None) -> Split:
     if groups is not None:
         held = held & ~np.isin(groups, np.asarray(groups)[kept])

@@ -219,3 +219,9 @@ def test_times_that_lose_utc_or_their_hours():
     assert len(
         model.set_params(allow_drift=True).predict(frame.assign(day=frame.day.dt.floor("D")))
     )
+
+
+@pytest.mark.parametrize("june", ["2 Jun 2024", "2 June 2024"])
+def test_month_names_that_start_in_may(june):
+    table = read_table(pd.DataFrame({"day": ["31 May 2024", june]}), FileOptions(), [])
+    assert np.diff(table.column("day", "").days(None)).tolist() == [2]

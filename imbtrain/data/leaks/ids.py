@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from imbtrain.data.encoding import ID_NAME
+from imbtrain.data.kinds import ID_NAME
 from imbtrain.data.table import Table
 
 # Of the way from chance to full agreement. An id with honest signal, such as a merchant with ten
