@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from imbtrain.data.keys import BOOLEANS, MISSING, key_of, tidy, values_of
 from imbtrain.data.options import DataOptions, FileOptions
 from imbtrain.data.table import Table, suggest
-from imbtrain.data.values import BOOLEANS, MISSING, Column, key_of, tidy, values_of
+from imbtrain.data.values import Column
 
 MAX_CLASSES = 1_000
 # Such a name is a second sign, beside its size, that a class is the common one.

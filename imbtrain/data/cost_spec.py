@@ -9,10 +9,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from imbtrain.costs import CostMatrix
 from imbtrain.data.classes import Classes
+from imbtrain.data.keys import key_of, tidy
 from imbtrain.data.leaks.giveaways import gives_label_away, is_filled_afterwards
 from imbtrain.data.options import Cost, CostOptions, Name
 from imbtrain.data.table import Table
-from imbtrain.data.values import key_of, tidy
 
 
 @dataclass

@@ -13,8 +13,9 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
+from imbtrain.data.keys import tidy
 from imbtrain.data.options import FileOptions
-from imbtrain.data.values import Column, tidy
+from imbtrain.data.values import Column
 
 MAX_COLUMNS = 20_000
 CHUNK_CELLS = 4_000_000

@@ -1,9 +1,8 @@
 """Read a column's cells as categories, numbers or dates, however they are spelled."""
 
 import re
-import unicodedata
 import warnings
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -15,64 +14,19 @@ from numpy.typing import NDArray
 from pandas.api import types
 from pandas.tseries.api import guess_datetime_format
 
+from imbtrain.data.keys import BOOLEANS, INITIALS, MISSING, key_of, keys_of, tidy, values_of
 from imbtrain.data.options import FileOptions
 
-MISSING = ("", "?", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "\\n")
 # As categories these can mean something; among numbers or dates they cannot.
 NO_VALUE = ("none", "-", "--", ".", "\N{EN DASH}", "\N{EM DASH}", "#div/0!", "#value!", "#num!")
 _DATE = (
     r"^\d{4}-\d\d|\d[/-]\d\d?[/-]\d\d|\d\d\.\d\d\.\d\d|\.\d{4}|\d.*[a-z]{3}.*\d\d|^[a-z]{3}.*\d{4}"
 )
-BOOLEANS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
-# Only a column that holds nothing else shows that these are booleans.
-INITIALS = {"t": "1", "y": "1", "f": "0", "n": "0"}
 _ZONE = r"(\d:\d\d(?:\.\d+)?(?: ?[ap]m)?) ?(?:z|utc|gmt|(?:utc|gmt)?[+-]\d\d(?::?\d\d)?)$"
 _OFFSET = r"\d:\d\d.*[+-](?:[1-9]\d|0[1-9]|00:?[1-9]\d)(?::?\d\d)?$"
-# Its key is itself in lower case: it has a digit, and a letter or no leading zero.
-_PLAIN_ID = r"[1-9][0-9]*|[-_0-9A-Za-z]*([0-9][-_]*[A-Za-z]|[A-Za-z][-_]*[0-9])[-_0-9A-Za-z]*"
-_MANY = 1000
 _NO_HASH = np.uint64(1)
 
 Zone = Literal["none", "utc", "offset"]
-
-
-def tidy(text: object) -> str:
-    """``text`` without stray spaces or enclosing single quotes."""
-    return re.sub(r"^'(.+)'$", r"\1", " ".join(unicodedata.normalize("NFKC", str(text)).split()))
-
-
-def key_of(value: object) -> str:
-    """One spelling for all that mean the same label or category.
-
-    Example:
-        >>> [key_of(value) for value in (" Fraud ", "1.0", "'1'", True)]
-        ['fraud', '1', '1', '1']
-    """
-    text = tidy(value).casefold()
-    whole = re.fullmatch(r"\+?(-?)0*(\d+)(?:[.,]0{1,2})?", text)
-    return "".join(whole.groups()) if whole else BOOLEANS.get(text, text)
-
-
-def values_of(keys: Iterable[str]) -> list[str]:
-    """For a column's keys, one spelling for all that a program may write for the same value.
-
-    Example:
-        >>> values_of(["3.000000", "2,50", "0.10000000149", "f"]), values_of(["t", "f"])
-        (['3', '2.5', '0.1', 'f'], ['1', '0'])
-    """
-    values = [
-        _value_of(key) if "." in key or "," in key or "e+" in key or "e-" in key else key
-        for key in keys
-    ]
-    flags = [INITIALS.get(value, value) for value in values]
-    return flags if set(flags) <= {"0", "1"} and len(set(flags)) == len(set(values)) else values
-
-
-def _value_of(key: str) -> str:
-    if not re.fullmatch(r"[+-]?(\d*[.,]\d+(e[+-]?\d+)?|\d+\.?e[+-]\d+)", key):
-        return key
-    number = float(key.replace(",", "."))
-    return str(int(number)) if number.is_integer() else f"{number:.7g}"
 
 
 def number_pattern(decimal: str) -> str:
@@ -101,7 +55,7 @@ class Column:
 
     def keyed(self, key: Callable[[object], str], absent: Collection[str]) -> pd.Series:
         codes, spellings = pd.factorize(self.cells)
-        keys = _mapped(key, spellings)
+        keys = keys_of(key, spellings)
         merged, names = pd.factorize(keys.mask(keys.isin(absent)), sort=True)
         categories = pd.Categorical.from_codes(np.append(merged, -1)[codes], names)
         return pd.Series(categories, index=self.cells.index)
@@ -114,7 +68,7 @@ class Column:
             numbers = spellings.to_numpy()
             if (abs(numbers) < 10**18).all() and (numbers % 1 == 0).all():
                 return np.append(pd.util.hash_array(numbers.astype(np.int64)), _NO_HASH)[codes]
-        keys = _mapped(key_of, spellings)
+        keys = keys_of(key_of, spellings)
         is_filled = ~keys.isin([*MISSING, *map(key_of, self.options.missing)]).to_numpy()
         values = pd.Series(values_of(keys[is_filled]), dtype="string[pyarrow]")
         is_whole = values.str.fullmatch(r"-?[0-9]{1,18}").to_numpy(bool)
@@ -300,18 +254,8 @@ class Column:
             return pd.to_datetime(
                 text, format="mixed", dayfirst=day_first, errors="coerce", utc=True
             )
+        form = form.replace("%B", "%b").replace("%A", "%a")
         return pd.to_datetime(text, format=form, errors="coerce", utc=True)
-
-
-def _mapped(key: Callable[[object], str], spellings: pd.Index) -> pd.Series:
-    """Each spelling's key. Millions of plain ids would take seconds one by one."""
-    if key is not key_of or len(spellings) < _MANY:
-        return pd.Series(list(map(key, spellings.tolist())), dtype=object)
-    text = pd.Series(spellings).astype(str).astype("string[pyarrow]")
-    keys = text.str.lower().astype(object)
-    odd = ~text.str.fullmatch(_PLAIN_ID)
-    keys[odd] = list(map(key, spellings[odd.to_numpy(bool)].tolist()))
-    return keys
 
 
 def _to_floats(text: pd.Series) -> NDArray[np.float64]:

@@ -10,9 +10,9 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d
 
 from imbtrain.data.classes import MAX_CLASSES, Classes
+from imbtrain.data.keys import MISSING, key_of, tidy
 from imbtrain.data.options import DataOptions, Name
 from imbtrain.data.table import Table
-from imbtrain.data.values import MISSING, key_of, tidy
 
 
 def read_labels(table: Table, y: Any, target: Name | None) -> tuple[NDArray[Any], str]:

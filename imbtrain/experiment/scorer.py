@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from imbtrain.checks import as_logits
 from imbtrain.costs import CostMatrix
+from imbtrain.data.keys import key_of
 from imbtrain.data.schema import Schema
 from imbtrain.data.table import Table
-from imbtrain.data.values import key_of
 from imbtrain.decision import BestThreshold, Budget, Calibrator, MinExpectedCost, RecallFloor
 from imbtrain.devices import moved_like
 from imbtrain.experiment.budgets import budget_groups

@@ -11,7 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler, TargetEncoder
 
 import imbtrain as it
-from benchmarks.event_logs import IDS, log
+from benchmarks.event_logs import log
 from imbtrain.data.options import FileOptions
 from imbtrain.data.values import Column
 
@@ -27,9 +27,10 @@ def rates_of(data, rows):
 @pytest.mark.parametrize("as_integers", [False, True])
 def test_ids_are_learnt_saved_and_may_be_unseen(as_integers, tmp_path):
     train, y, test, later, truth = log(40_000, 600, as_integers, False, 0)
+    train, test = train.drop(columns="page"), test.drop(columns="page")
     model = it.ImbalancedClassifier(network="MLP", trainer={"max_steps": 400}).fit(train, y)
     scores = model.predict_proba(test)[:, 1]
-    ids = make_column_transformer((TargetEncoder(), IDS), remainder="passthrough")
+    ids = make_column_transformer((TargetEncoder(), ["campaign"]), remainder="passthrough")
     peer = make_pipeline(ids, StandardScaler(), LogisticRegression()).fit(train, y)
     assert roc_auc_score(later, scores) > roc_auc_score(later, peer.decision_function(test)) - 0.03
     assert scores.mean() == pytest.approx(truth.mean(), rel=0.25)

@@ -8,9 +8,10 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from imbtrain.data.keys import key_of
 from imbtrain.data.options import FileOptions
 from imbtrain.data.reading.files import read_table
-from imbtrain.data.values import Column, key_of
+from imbtrain.data.values import Column
 from imbtrain.training.splits import folds, hold_out
 
 seeded = settings(max_examples=60, derandomize=True, database=None, deadline=None)

@@ -16,10 +16,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from imbtrain.data.keys import tidy
 from imbtrain.data.options import FileOptions
 from imbtrain.data.reading.totals import ends_in_totals
 from imbtrain.data.table import CHUNK_CELLS, MAX_COLUMNS, Table, check_names, name_key, suggest
-from imbtrain.data.values import tidy
 
 _HEADER_SEARCH_ROWS = 50
 _SEPARATORS = ",;\t|"

@@ -36,14 +36,21 @@ def with_notation(
 
 def _learn(known: dict[str, Any], table: Table, is_parsed: IsParsed) -> set[str]:
     """Add to ``known`` what ``table`` shows. Returns the parts that it needs and leaves open."""
-    texts = table.frame.select_dtypes(["object", "string", "category"])
-    columns = [Column(name, texts[name], table.options) for name in filter(is_parsed, texts)]
+    texts = [
+        Column(name, table.frame[name], table.options)
+        for name, kind in table.frame.dtypes.items()
+        if kind.kind in "OU" and is_parsed(name)
+    ]
     open_parts = set()
-    for part, readings in (("decimal", _decimal_marks), ("day_first", _day_orders)):
+    for part, clue, readings in (
+        ("decimal", r"[.,]", _decimal_marks),
+        ("day_first", r"^\D*\d\d?[-/.]\d\d?[-/.]", _day_orders),
+    ):
         if (given := getattr(table.options, part)) is not None:
             known[part] = given
         if part in known:
             continue
+        columns = [column for column in texts if _may_hold(column, clue)]
         fits = [readings(column.sample) for column in columns]
         if not any(len(fit) == 1 for fit in fits):  # then one cell outside the samples may tell
             fits = [readings(column) for column, fit in zip(columns, fits, strict=True) if fit]
@@ -52,6 +59,10 @@ def _learn(known: dict[str, Any], table: Table, is_parsed: IsParsed) -> set[str]
         elif any(fits):
             open_parts.add(part)
     return open_parts
+
+
+def _may_hold(column: Column, pattern: str) -> bool:
+    return bool(column.cells.astype("string[pyarrow]").str.contains(pattern).any())
 
 
 def _decimal_marks(column: Column) -> list[Any]:

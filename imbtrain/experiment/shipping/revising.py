@@ -8,10 +8,10 @@ import numpy as np
 from torch import Tensor
 
 from imbtrain.data.cost_spec import CostSpec
+from imbtrain.data.keys import key_of
 from imbtrain.data.labelled import true_shares
 from imbtrain.data.options import CostOptions, Name, TrueRate
 from imbtrain.data.schema import Schema
-from imbtrain.data.values import key_of
 from imbtrain.decision import BestThreshold, RecallFloor
 from imbtrain.experiment.method import Spec
 from imbtrain.experiment.scorer import Scorer
