@@ -125,7 +125,7 @@ def table_of(name):
 def long_tail(name, train, rng):
     """The rows to train on. Which classes are rare differs from seed to seed, where it can."""
     if name not in TAILS:
-        return train.sample(min(len(train), 10_000), random_state=rng)
+        return train.sample(min(4 * len(train) // 5, 10_000), random_state=rng)  # the rest validate
     by_class = [rows for _, rows in train.groupby("target")]
     by_class = sorted(
         (by_class[i] for i in rng.permutation(len(by_class))), key=lambda rows: -min(len(rows), 150)
