@@ -48,7 +48,7 @@ def fit(config: FitConfig) -> None:
     else:
         config.check_table()
     is_large = not config.datamodule and should_stream(data)
-    config = resolved(config, data, tabular=not config.datamodule)
+    config = resolved(config, data, tabular=not config.datamodule, is_large=is_large)
     streamed = is_large and not config.ensemble
     if config.bias_variance:
         config.check_one_device("bias_variance")

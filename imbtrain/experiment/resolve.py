@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from imbtrain.data.options import DataOptions, changed
+from imbtrain.ensembles.base import VALIDATION_OPTIONS
 from imbtrain.experiment.components import find, parameters
 from imbtrain.experiment.method import Method, as_spec
 
@@ -15,12 +16,23 @@ _DEFAULT_PARTS = {"network": "MLP", "optimizer": "AdamW", "loss": "Loss", "ensem
 NOT_FOR_ENSEMBLES = ("val_size", "num_workers")
 
 
-def resolved(method: MethodT, data: DataOptions, *, tabular: bool = True) -> MethodT:
-    """``method`` with its default model named, if its parts fit together."""
+def resolved(
+    method: MethodT, data: DataOptions, *, tabular: bool = True, is_large: bool = False
+) -> MethodT:
+    """``method`` with its default model named, if its parts fit together.
+
+    For a file that ``is_large``, a setting that only one network has asks for one that streams.
+    """
     for part, name in _DEFAULT_PARTS.items():
         if isinstance(spec := getattr(method, part), dict):
             method = replace(method, **{part: {"use": name} | spec})  # type: ignore[arg-type]
-    if tabular and not method.named("network", "ensemble", *_ONE_NETWORK):
+    for_network = [f"data.{name}" for name in changed(data) if name in NOT_FOR_ENSEMBLES]
+    for_network += ["patience"] * (method.patience != Method.patience)
+    for_network += [
+        f"trainer.{name}" for name in method.trainer or () if name in VALIDATION_OPTIONS
+    ]
+    streams = is_large and for_network
+    if tabular and not streams and not method.named("network", "ensemble", *_ONE_NETWORK):
         method = replace(method, ensemble="TableModel")
     elif not method.named("network", "ensemble", "module"):
         method = replace(method, network="MLP")
@@ -33,8 +45,7 @@ def resolved(method: MethodT, data: DataOptions, *, tabular: bool = True) -> Met
             raise ValueError("An ensemble needs a table, not a datamodule. Use a network.")
         if method.network and "network" not in parameters(find(spec, "ensemble")):
             raise ValueError(f"{spec['use']} has a network of its own, so leave out network.")
-        unused = [f"data.{name}" for name in changed(data) if name in NOT_FOR_ENSEMBLES]
-        for name in unused + ["patience"] * (method.patience != Method.patience):
+        for name in for_network:
             raise ValueError(
                 f"{name} is for one network, and {spec['use']} would ignore it. Leave it out, or "
                 "set network and no ensemble."

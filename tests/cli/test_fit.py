@@ -135,7 +135,7 @@ def test_an_existing_run_is_replaced_only_when_asked(imbtrain):
         ("--patience null --ensemble Bagging", "patience is for one network"),
         ("--data.val_size 0.3", "data.val_size is for one network"),
         ("--data.num_workers 1", "data.num_workers is for one network"),
-        ("--trainer.val_check_interval 9", "leave out trainer.val_check_interval"),
+        ("--trainer.val_check_interval 9", "trainer.val_check_interval is for one network"),
         ("--head head", "your own module"),
         ("--network MLP --head head", "your own module"),
         ("--ensemble.steps 20", "ensemble.steps and trainer.max_steps"),
