@@ -59,7 +59,7 @@ def test_recall_by_class_size():
     bands = evaluation.figures()["by_class_size"]
     assert [band["classes"] for band in bands] == [["b", "d"], ["e", "a"], ["f", "c"]]
     for band, classes in zip(bands, ([1, 3], [4, 0], [5, 2]), strict=True):
-        expected = recall_score(y, evaluation.actions, labels=classes, average="macro")
+        expected = recall_score(y, evaluation.actions.numpy(), labels=classes, average="macro")
         assert band["interval"][0] < band["recall"] == pytest.approx(expected)
 
 

@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.special import stdtrit
 from torch import Tensor
 
 from imbtrain.experiment.evaluation.decided import DecidedRows
@@ -19,7 +20,7 @@ from imbtrain.functional.metrics.curves import Curve
 from imbtrain.training.splits import stretches
 
 _UNITS, _DRAWS = 500, 800
-_STRETCHES = 100  # of time, within which rows may be alike
+_STRETCHES = 30  # of time, within which rows may be alike
 _THRESHOLDS = 200
 _IMAGINED_UNITS = 4
 _VARIANTS = [[0, 0, 0, 0], [1, 1, 0, 0], [0, 0, 1, 1]]
@@ -36,7 +37,13 @@ class Draws:
         units = _units(evaluation)
         self.count = int(units.max()) + 1 + _IMAGINED_UNITS
         self.units = torch.cat([torch.from_numpy(units), self.count - _IMAGINED_UNITS + imagined])
-        drawn = np.random.default_rng(0).exponential(size=(_DRAWS, self.count))
+        # Few units show their own spread only roughly, which Student's t allows for.
+        real = max(self.count - _IMAGINED_UNITS, 3)
+        variances = np.ones(self.count)
+        variances[:-_IMAGINED_UNITS] = (
+            (stdtrit(real - 1, 0.975) / 1.96) ** 2 * (real + 1) / (real - 1)
+        )
+        drawn = np.random.default_rng(0).gamma(1 / variances, variances, (_DRAWS, self.count))
         drawn /= drawn[:, :-_IMAGINED_UNITS].mean(1, keepdims=True)
         # With no imagined rows, with those that go wrong, and with those that go right.
         self.weights = torch.from_numpy(drawn).repeat(3, 1, 1)
@@ -90,7 +97,7 @@ def interval(draws: Tensor) -> Tensor:
 def _units(evaluation: DecidedRows) -> NDArray[np.intp]:
     """Rows that are not independent share a unit. The rare rows are spread evenly."""
     labels, groups = evaluation.labels.numpy(), evaluation.groups
-    if evaluation.times is not None and len(np.unique(evaluation.times)) >= _STRETCHES // 3:
+    if evaluation.times is not None and len(np.unique(evaluation.times)) >= _STRETCHES // 2:
         groups = stretches(evaluation.times, _STRETCHES, groups)
     member = np.unique(np.arange(len(labels)) if groups is None else groups, return_inverse=True)[1]
     has_rare = np.bincount(member, labels != np.bincount(labels).argmax()) > 0
@@ -99,7 +106,7 @@ def _units(evaluation: DecidedRows) -> NDArray[np.intp]:
 
 
 def _with_imagined_rows(evaluation: DecidedRows) -> tuple[DecidedRows, Tensor]:
-    """Two more rows of each class, as heavy and as costly as those that matter, and their units."""
+    """Two more rows of each class, as heavy as a group and as costly as any, and their units."""
     labels, masses = evaluation.labels, evaluation.masses
     classes, options = labels.unique(), evaluation.costs.given(labels)
     stakes = options.amax(1) - options.amin(1)
@@ -107,9 +114,7 @@ def _with_imagined_rows(evaluation: DecidedRows) -> tuple[DecidedRows, Tensor]:
     models, weights = [], []
     for label in classes:
         rows = (labels == label).nonzero()[:, 0]
-        by_stake = rows[stakes[rows].argsort()]
-        at_stake = (masses * stakes)[by_stake].cumsum(0)
-        models.append(by_stake[torch.searchsorted(at_stake, at_stake[-1] / 2)])
+        models.append(rows[stakes[rows].argmax()])
         totals = np.bincount(np.unique(groups[rows.numpy()], return_inverse=True)[1], masses[rows])
         weights.append(totals @ totals / totals.sum())
     count = len(evaluation.schema.classes)
