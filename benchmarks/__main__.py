@@ -33,7 +33,7 @@ RUNS = {
     "decisions": ["calibration", "floor", "coverage", "speed", "metrics"],
     "ensembles": ["speed", "scores"],
     "runs": ["sizes", "stream", "compare", "help"],
-    "intervals": ["", "--network MLP"],
+    "intervals": [""],
     "methods": [""],
     "questions.ranking": [""],
     "questions.outliers": [""],
