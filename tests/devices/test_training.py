@@ -241,7 +241,7 @@ TABLE = "--data.path rows.csv --data.target label --costs.fp 10 --costs.fn amoun
 def test_fit_predict_and_evaluate(imbtrain, method, gpu, tmp_path):
     imbtrain(f"fit {TABLE} {method} --trainer.max_steps 50 --out run")
     imbtrain("predict run rows.csv --out scored.csv")
-    imbtrain("evaluate run rows.csv --out report")
+    imbtrain("evaluate run rows.csv --allow_seen --out report")
     assert json.loads((tmp_path / "report/metrics.json").read_text())["roc_auc"] > 0.8
     on_cpu = it.load_run("run").predict("rows.csv")
     assert (it.load_run("run").to(gpu).predict("rows.csv").decision == on_cpu.decision).all()
