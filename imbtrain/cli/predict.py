@@ -124,9 +124,8 @@ def _revised(run: Run, changes: Revision, path: str | None, allow_drift: bool) -
         moves = [f"{name!r} {percent(new)} (was {percent(old)})" for (name, new), old in shares]
         say(f"Estimated shares: {listed(moves)}.")
     new = run.revised(costs=changes.costs, decision=changes.decision, true_rate=rate)
-    if isinstance(
-        changes.data.true_rate, str
-    ):  # labelled rows must not be weighted to agree with it
+    if isinstance(changes.data.true_rate, str):
+        # Labelled rows must not be weighted to agree with an estimate.
         new.schema.options.true_rate = None
     return new
 

@@ -42,7 +42,7 @@ def split_of(schema: Schema, tables: Tables) -> str:
 
 
 def kept_apart(schema: Schema) -> str:
-    names = [str(name) for name in (schema.options.group, *schema.ids) if name is not None]
+    names = list(map(str, schema.group_columns))
     return f" No {' or '.join(names)} is on both sides." if names else ""
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from imbtrain.data.keys import BOOLEANS, MISSING, key_of, tidy, values_of
+from imbtrain.data.keys import BOOLEANS, key_of, missing_keys, tidy, values_of
 from imbtrain.data.options import DataOptions, FileOptions
 from imbtrain.data.table import Table, suggest
 from imbtrain.data.values import Column
@@ -140,7 +140,7 @@ def _keying(exact: bool) -> Callable[[object], str]:
 
 def _absent(options: FileOptions, exact: bool) -> set[str]:
     """The keys that stand for no label."""
-    return {"", *map(tidy, options.missing)} if exact else {*MISSING, *map(key_of, options.missing)}
+    return {"", *map(tidy, options.missing)} if exact else missing_keys(options.missing)
 
 
 def _check_spellings(spellings: Iterable[str], options: DataOptions, is_text: bool) -> None:
@@ -149,7 +149,8 @@ def _check_spellings(spellings: Iterable[str], options: DataOptions, is_text: bo
     for spelling in spellings:
         by_key.setdefault(key_of(spelling), set()).add(tidy(spelling))
     has_na = "NA" in by_key.get("na", ()) and "na" not in map(key_of, options.missing)
-    by_key = {key: names for key, names in by_key.items() if key not in _absent(options, False)}
+    absent = missing_keys(options.missing)
+    by_key = {key: names for key, names in by_key.items() if key not in absent}
     if set(values_of(by_key)) <= {"0", "1", "-1"}:
         return
     target, names = str(options.target), set().union(*by_key.values())

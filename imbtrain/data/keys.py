@@ -32,6 +32,11 @@ def key_of(value: object) -> str:
     return "".join(whole.groups()) if whole else BOOLEANS.get(text, text)
 
 
+def missing_keys(codes: Iterable[object]) -> set[str]:
+    """The keys that stand for no value, with the user's own ``codes``."""
+    return {*MISSING, *map(key_of, codes)}
+
+
 def values_of(keys: Iterable[str]) -> list[str]:
     """For a column's keys, one spelling for all that a program may write for the same value.
 

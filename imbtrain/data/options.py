@@ -1,6 +1,7 @@
 """What a user can say about a table and its costs. Light enough to load for ``--help``."""
 
 from dataclasses import dataclass, field, fields
+from functools import cache
 from typing import Any, Literal
 from zoneinfo import available_timezones
 
@@ -10,6 +11,7 @@ Name = str | int | bool  # YAML reads a name such as 1 or true as a number or a 
 Cost = float | str
 TrueRate = float | dict[Name, float]
 LISTS = {"missing", "keep", "drop", "categorical"}  # for these, one value needs no brackets
+_known_zones = cache(available_timezones)  # it walks the disk, and each predict builds options
 
 
 def changed(options: Any) -> list[str]:
@@ -41,7 +43,7 @@ class FileOptions:
     timezone: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        if self.timezone is not None and self.timezone not in available_timezones():
+        if self.timezone is not None and self.timezone not in _known_zones():
             raise ValueError(
                 f"data.timezone={self.timezone!r} is unknown. Pass a name such as Europe/Berlin."
             )

@@ -16,7 +16,7 @@ from imbtrain.data.id_rates import Target
 from imbtrain.data.labelled import Labelled
 from imbtrain.data.leaks.copies import find_copies
 from imbtrain.data.leaks.ids import linked
-from imbtrain.data.options import CostOptions, DataOptions, FileOptions
+from imbtrain.data.options import CostOptions, DataOptions, FileOptions, Name
 from imbtrain.data.reading.files import read_chunks, read_table
 from imbtrain.data.reading.frames import TableLike
 from imbtrain.data.reading.notation import IsParsed
@@ -87,6 +87,11 @@ class Schema:
         return cls(*learnt, table.notation, left_out, counts, ids=found.ids)
 
     @property
+    def group_columns(self) -> list[Name]:
+        """The user's column of groups, and the ids that were found."""
+        return [name for name in (self.options.group, *self.ids) if name is not None]
+
+    @property
     def common(self) -> int:
         """The class that a row is taken for when nothing is done."""
         return 0 if len(self.classes) == 2 else int(np.argmax(self.shares))
@@ -127,10 +132,9 @@ class Schema:
 
     def with_groups(self, rows: Labelled) -> Labelled:
         """Further ``rows``, with the groups within which they are not independent."""
-        names = [name for name in (self.options.group, *self.ids) if name and rows.table.has(name)]
         searches = not self.options.independent
         groups = find_copies(self.encoder, rows.table, rows.labels) if searches else None
-        for name in names:
+        for name in filter(rows.table.has, self.group_columns):
             codes = rows.table.column(name, "a group").keys.cat.codes.to_numpy(np.int64)
             groups = linked(np.arange(len(rows)) if groups is None else groups, codes)
         return replace(rows, groups=groups)

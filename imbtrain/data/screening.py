@@ -112,7 +112,8 @@ def screen(rows: Labelled, classes: Classes, options: DataOptions, costs: CostOp
         f for f in encoder.features if f.name not in found.left_out and f.name not in settled
     )
     own_weights = None if weights is None else weights[distinct]
-    _check_features(list(suspects), table.take(distinct), rows.labels[distinct], own_weights)
+    originals = table.take(distinct) if found.has_copies else table
+    _check_features(list(suspects), originals, rows.labels[distinct], own_weights)
     return found
 
 

@@ -49,7 +49,7 @@ class Splits:
                 and rows.times is not None
                 and rows.groups is not None
             ):
-                names = [name for name in (options.group, *schema.ids) if name is not None]
+                names = schema.group_columns
                 raise ValueError(
                     f"No {part} rows are left, since every group of {names} began before the "
                     "cut-off. Split by data.time or data.group alone, and set data.independent if "
@@ -97,7 +97,7 @@ class Splits:
         hashes, is_seen = row_hashes(schema.encoder, rows.table), np.zeros(len(rows), bool)
         if self.seen.occur_in(hashes):
             is_seen = np.isin(hashes, row_hashes(schema.encoder, train))
-        names = [name for name in (options.group, *schema.ids) if name and rows.table.has(name)]
+        names = list(filter(rows.table.has, schema.group_columns))
         for name in names:
             own, known = (table.column(name, "a group") for table in (rows.table, train))
             is_seen |= np.isin(own.hashes, known.hashes) & own.keys.notna().to_numpy()

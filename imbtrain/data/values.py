@@ -14,7 +14,16 @@ from numpy.typing import NDArray
 from pandas.api import types
 from pandas.tseries.api import guess_datetime_format
 
-from imbtrain.data.keys import BOOLEANS, INITIALS, MISSING, key_of, keys_of, tidy, values_of
+from imbtrain.data.keys import (
+    BOOLEANS,
+    INITIALS,
+    MISSING,
+    key_of,
+    keys_of,
+    missing_keys,
+    tidy,
+    values_of,
+)
 from imbtrain.data.options import FileOptions
 
 # As categories these can mean something; among numbers or dates they cannot.
@@ -51,7 +60,7 @@ class Column:
     @cached_property
     def keys(self) -> pd.Series:
         """Each cell's :func:`key_of`, as a categorical; missing cells are NaN."""
-        return self.keyed(key_of, [*MISSING, *map(key_of, self.options.missing)])
+        return self.keyed(key_of, missing_keys(self.options.missing))
 
     def keyed(self, key: Callable[[object], str], absent: Collection[str]) -> pd.Series:
         codes, spellings = pd.factorize(self.cells)
@@ -69,7 +78,7 @@ class Column:
             if (abs(numbers) < 10**18).all() and (numbers % 1 == 0).all():
                 return np.append(pd.util.hash_array(numbers.astype(np.int64)), _NO_HASH)[codes]
         keys = keys_of(key_of, spellings)
-        is_filled = ~keys.isin([*MISSING, *map(key_of, self.options.missing)]).to_numpy()
+        is_filled = ~keys.isin(missing_keys(self.options.missing)).to_numpy()
         values = pd.Series(values_of(keys[is_filled]), dtype="string[pyarrow]")
         is_whole = values.str.fullmatch(r"-?[0-9]{1,18}").to_numpy(bool)
         own = pd.util.hash_array(values.to_numpy(object), categorize=False)
