@@ -49,3 +49,20 @@ def load_splits(name, seed):
     parts = (train, val, test)
     features = encode(*(table.iloc[part] for part in parts))
     return [(x, labels[part]) for x, part in zip(features, parts, strict=True)]
+
+
+def embeddings(rows, features, rare=0.02, seed=0):
+    """20 clusters in up to 16 directions, plus noise. The rare class overlaps three of them."""
+    rng = np.random.default_rng(seed)
+    directions = min(features, 16)
+    y = (rng.permutation(rows) < round(rare * rows)).astype(np.int64)
+    cluster = np.where(y, rng.integers(3, size=rows), rng.integers(20, size=rows))
+    centres = 2 * rng.standard_normal((20, directions), np.float32)
+    basis = rng.standard_normal((directions, features), np.float32) / directions**0.5
+    shift = 2 * rng.standard_normal(directions, np.float32) / directions**0.5
+    x = np.empty((rows, features), np.float32)
+    for part in np.array_split(np.arange(rows), rows // 10_000 + 1):
+        latent = centres[cluster[part]] + rng.standard_normal((len(part), directions), np.float32)
+        noise = 0.3 * rng.standard_normal((len(part), features), np.float32)
+        x[part] = (latent + y[part, None] * shift) @ basis + noise
+    return x, y

@@ -1,6 +1,6 @@
 """What the embedding callbacks add to a fit in a real Trainer, refits included.
 
-python -m benchmarks.embedding_cost [CASE ...]
+python -m benchmarks.embedding_cost [CASE ...] [--accelerator cuda]
 """
 
 import argparse
@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
+from transformers import BertConfig, BertModel
 
 import imbtrain as it
 from benchmarks import long_tails
@@ -60,6 +61,11 @@ def pretrained(name, classes):
     return FineTuned(long_tails.encoder(name, whole=True), classes, STEPS)
 
 
+def untrained_bert(classes):
+    """BERT-base with random weights, which cost as much as real ones."""
+    return FineTuned(long_tails.TextEncoder(BertModel(BertConfig())), classes, STEPS, width=768)
+
+
 def words(rows, classes):
     """Random token ids cost as much as real ones."""
     y = data(rows, (1,), classes).tensors[1]
@@ -82,6 +88,7 @@ CASES = {
         32,
         DataLoader,
     ),
+    "base_encoder": (untrained_bert, partial(words, (4096,)), 77, 32, DataLoader),  # for a GPU
 }
 
 
@@ -97,6 +104,8 @@ class Turns:
         self.began = time.perf_counter()
 
     def give(self, index):
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         self.seconds[index] += time.perf_counter() - self.began
         self.gates[(index + 1) % len(self.gates)].release()
 
@@ -118,7 +127,7 @@ class TakeTurns(L.Callback):
             self.turns.take(self.index)
 
 
-def seconds_of(case, methods, steps):
+def seconds_of(case, methods, steps, accelerator):
     """The time of a whole fit with each method, from its first step to its last refit."""
     build, make_data, classes, batch_size, loader = CASES[case]
     dataset, turns = make_data(classes), Turns(len(methods))
@@ -129,7 +138,7 @@ def seconds_of(case, methods, steps):
         torch.manual_seed(0)
         callbacks = [*METHODS[methods[index]](), TakeTurns(turns, index)]
         batches = loader(dataset, batch_size, shuffle=True)
-        fit(build(classes), batches, steps, callbacks, precision=precision)
+        fit(build(classes), batches, steps, callbacks, accelerator, precision=precision)
         turns.give(index)
 
     with ThreadPoolExecutor(len(methods)) as pool:
@@ -139,14 +148,15 @@ def seconds_of(case, methods, steps):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(CASES))
+    parser.add_argument("cases", nargs="*", default=list(CASES)[:-1])
     parser.add_argument("--methods", nargs="+", default=list(METHODS)[1:])
     parser.add_argument("--steps", type=int, default=STEPS)
+    parser.add_argument("--accelerator", default="cpu")
     args = parser.parse_args()
-    seconds_of("mlp", ["none", *args.methods], 20)  # imports what is loaded late
+    seconds_of("mlp", ["none", *args.methods], 20, args.accelerator)  # imports what is loaded late
     print_header("Case", "Step without, ms", *args.methods)
     for case in args.cases:
-        plain, *others = seconds_of(case, ["none", *args.methods], args.steps)
+        plain, *others = seconds_of(case, ["none", *args.methods], args.steps, args.accelerator)
         print_row(case, 1000 * plain / args.steps, *(f"{each / plain:.2f}x" for each in others))
 
 

@@ -33,11 +33,12 @@ def mlp(features, classes):
     return Classifier(nn.Sequential(*layers), 32, classes)
 
 
-def fit(model, loader, steps, callbacks, **options):
+def fit(model, loader, steps, callbacks, accelerator="cpu", **options):
     logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", module="lightning")
     trainer = L.Trainer(
-        accelerator="cpu",
+        accelerator=accelerator,
+        devices=1,
         max_steps=steps,
         callbacks=callbacks,
         logger=False,

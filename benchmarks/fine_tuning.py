@@ -38,8 +38,17 @@ METHODS = ["sampler", *TUNED, *CALLBACKS]
 class FineTuned(Classifier):
     """AdamW with warm-up and linear decay, on cross-entropy with class weights or an offset."""
 
-    def __init__(self, encoder, classes, steps=STEPS, head_rate=RATE, weight=None, offset=0):
-        super().__init__(encoder, long_tails.WIDTH, classes)
+    def __init__(
+        self,
+        encoder,
+        classes,
+        steps=STEPS,
+        head_rate=RATE,
+        weight=None,
+        offset=0,
+        width=long_tails.WIDTH,
+    ):
+        super().__init__(encoder, width, classes)
         self.steps, self.head_rate, self.offset = steps, head_rate, offset
         self.criterion = nn.CrossEntropyLoss(weight)
 

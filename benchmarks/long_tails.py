@@ -31,11 +31,11 @@ def pretrained(name):
 
 
 class TextEncoder(nn.Module):
-    """MiniLM with mean pooling. All but its word embeddings are trained."""
+    """A BERT with mean pooling. All but its word embeddings are trained."""
 
-    def __init__(self):
+    def __init__(self, bert):
         super().__init__()
-        self.bert = copy.deepcopy(pretrained(TEXT_ENCODER)).train()
+        self.bert = copy.deepcopy(bert).train()
         self.bert.pooler = None
         self.bert.embeddings.word_embeddings.requires_grad_(False)
 
@@ -167,4 +167,4 @@ def encoder(name, whole):
     """With ``whole``, all of the text encoder is trained, and no work is saved on images."""
     if name in IMAGE_SETS:
         return ImageEncoder() if whole else ImageBlocks()
-    return TextEncoder() if whole else TextBlocks()
+    return TextEncoder(pretrained(TEXT_ENCODER)) if whole else TextBlocks()

@@ -1,7 +1,7 @@
-"""TableModel against boosted trees and imbalanced-learn's ensembles, on real tables.
+"""The estimator's defaults against boosted trees, RealMLP and imbalanced-learn, on real tables.
 
-    python -m benchmarks.tables --creditcard creditcard.csv           # scores
-    python -m benchmarks.tables --creditcard creditcard.csv --time    # fitting times
+    python -m benchmarks.tables                                       # scores
+    python -m benchmarks.tables --sets mammography oil_spill --time   # fitting times
 
 Each score is appended to the results file, and one that is already there is not computed again.
 """
@@ -16,24 +16,28 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
+from catboost import CatBoostClassifier
 from imblearn.ensemble import BalancedRandomForestClassifier, EasyEnsembleClassifier
 from imblearn.over_sampling import SMOTE
 from lightgbm import LGBMClassifier
-from scipy.sparse import csr_array, issparse
+from pytabkit import RealMLP_TD_Classifier
+from scipy.sparse import issparse
 from sklearn.datasets import make_classification
+from sklearn.decomposition import TruncatedSVD
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.metrics import average_precision_score, log_loss
 from sklearn.model_selection import train_test_split
 
 import imbtrain as it
-from benchmarks.datasets import BINARY, DATA, MULTICLASS, encode, load_table
+from benchmarks.datasets import DATA, encode, load_table
 from benchmarks.timing import print_header, print_row
-from imbtrain.data.encoding import Encoder
-from imbtrain.data.options import FileOptions
-from imbtrain.data.table import Table
-from imbtrain.ensembles import TableModel
 
-SETS = [*BINARY, *MULTICLASS, "sms_spam", "yeast_multilabel"]
+# No default was chosen on these. The other sets of datasets.py, and creditcard_fraud, served that.
+UNTUNED = [
+    "bank_marketing", "nass_crash", "oil_spill", "ozone_8hr", "shuttle_multi", "sms_spam", "sylva",
+    "yeast_me2", "yeast_multi", "yeast_multilabel",
+]  # fmt: skip
 
 
 def load(name, creditcard=None):
@@ -69,34 +73,54 @@ def split(table, labels, seed):
     return [table.iloc[part] for part in parts], parts
 
 
-def as_imbtrain_reads(train, test):
-    """The features that ``imbtrain fit`` would give its model."""
-    tables = [
-        Table("set", pd.DataFrame(index=range(part.shape[0])), FileOptions(), csr_array(part))
-        if issparse(part)
-        else Table("set", part, FileOptions())
-        for part in (train, test)
-    ]
-    encoder, _ = Encoder.fit(tables[0], list(tables[0].frame), (), ())
-    return [encoder.encode(table) for table in tables]
-
-
 def as_numbers(train, test):
     return (train, test) if issparse(train) else encode(train, test)
 
 
-def table_model(train, y, test, seed):
-    train, test = as_imbtrain_reads(train, test)
-    model = TableModel(train.shape[1], int(y.max()) + 1, seed=seed).fit(train, y)
-    return lambda: model.predict_proba(test).double().numpy()
+def estimator(train, y, test, seed):
+    return partial(it.ImbalancedClassifier(seed=seed).fit(train, y).predict_proba, test)
 
 
 def lightgbm(train, y, test, seed, **options):
     """LightGBM reads categories and missing values itself."""
-    model = LGBMClassifier(
-        n_estimators=400, learning_rate=0.03, random_state=seed, n_jobs=0, verbose=-1, **options
-    )
+    model = LGBMClassifier(random_state=seed, n_jobs=0, verbose=-1, **options)
     return partial(model.fit(train, y).predict_proba, test)
+
+
+def with_named_gaps(table):
+    """CatBoost and RealMLP take a missing category only under a name."""
+    return table.astype(dict.fromkeys(categories(table), object)).fillna(
+        dict.fromkeys(categories(table), "missing")
+    )
+
+
+def categories(table):
+    return list(table.select_dtypes("category"))
+
+
+def catboost(train, y, test, seed):
+    names = None
+    if not issparse(train):
+        names, train, test = categories(train), with_named_gaps(train), with_named_gaps(test)
+    model = CatBoostClassifier(random_seed=seed, verbose=0, allow_writing_files=False)
+    return partial(model.fit(train, y, names).predict_proba, test)
+
+
+def realmlp(train, y, test, seed):
+    """With the two settings that its authors advise where probabilities matter."""
+    if issparse(train):  # it embeds each column, which thousands of words would make too slow
+        svd = TruncatedSVD(100, random_state=seed).fit(train)
+        train, test = (pd.DataFrame(svd.transform(part)) for part in (train, test))
+    names, medians = categories(train), train.median(numeric_only=True)
+    train, test = (with_named_gaps(part).fillna(medians) for part in (train, test))
+    model = RealMLP_TD_Classifier(
+        device="cpu",
+        random_state=seed,
+        n_threads=torch.get_num_threads(),
+        val_metric_name="cross_entropy",
+        use_ls=False,
+    )
+    return partial(model.fit(train, y, cat_col_names=names).predict_proba, test)
 
 
 def smote_lightgbm(train, y, test, seed):
@@ -111,11 +135,15 @@ def imblearn(kind, train, y, test, seed):
     return partial(kind(random_state=seed).fit(train, y).predict_proba, test)
 
 
+SLOWER = {"n_estimators": 400, "learning_rate": 0.03}
 # Each fits a model, and returns a function that gives its probabilities for the test rows.
 METHODS = {
-    "TableModel": table_model,
+    "imbtrain": estimator,
     "LightGBM": lightgbm,
-    "weighted LightGBM": partial(lightgbm, class_weight="balanced"),
+    "slower LightGBM": partial(lightgbm, **SLOWER),
+    "weighted LightGBM": partial(lightgbm, class_weight="balanced", **SLOWER),
+    "CatBoost": catboost,
+    "RealMLP": realmlp,
     "SMOTE + LightGBM": smote_lightgbm,
     "balanced forest": partial(imblearn, BalancedRandomForestClassifier),
     "EasyEnsemble": partial(imblearn, EasyEnsembleClassifier),
@@ -172,19 +200,19 @@ def report(args):
     totals = results.dropna(subset="expected").groupby(["method", "set"]).sum()
     print_header("expected / true positives", "set", "all rows", "flagged rows")
     for (method, name), row in totals.iterrows():
-        if method == "TableModel":
+        if method == "imbtrain":
             print_row(
                 method, name, row.expected / row.positives, row.expected_flagged / row.flagged
             )
 
 
 def time_fits(args):
-    print_header("set", "training rows", "TableModel (s)", "LightGBM (s)", "ratio")
+    print_header("set", "training rows", "imbtrain (s)", "LightGBM (s)", "ratio")
     for name in args.sets:
         table, y, _ = load(name, args.creditcard)
         (train, test), (fitted, _) = split(table, y, args.splits[0])
         taken = []
-        for method in (table_model, lightgbm):
+        for method in (estimator, lightgbm):
             start = time.perf_counter()
             method(train, y[fitted], test, args.splits[0])
             taken.append(time.perf_counter() - start)
@@ -194,13 +222,12 @@ def time_fits(args):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--creditcard", type=Path, help="the CSV file of creditcard_fraud")
-    parser.add_argument("--sets", nargs="+", help="names, or numbers of rows to generate")
+    parser.add_argument("--sets", nargs="+", default=UNTUNED, help="or numbers of rows to generate")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    parser.add_argument("--splits", nargs="+", type=int, default=list(range(5)))
+    parser.add_argument("--splits", nargs="+", type=int, default=list(range(3)))
     parser.add_argument("--results", type=Path, default=Path("tables.jsonl"))
     parser.add_argument("--time", action="store_true")
     args = parser.parse_args()
-    args.sets = args.sets or SETS + ["creditcard_fraud"] * bool(args.creditcard)
     warnings.simplefilter("ignore")
     if args.time:
         time_fits(args)

@@ -12,6 +12,7 @@ from torch.utils.data import TensorDataset
 
 import imbtrain as it
 from imbtrain import functional as fn
+from imbtrain.callbacks.base import Callback
 from imbtrain.functional import anchors, clusters, metrics, rules
 from imbtrain.metrics import plots
 from tests.support import blobs
@@ -240,7 +241,7 @@ def test_results_are_those_of_the_cpu_and_stay_on_the_device(name, gpu):
 
 
 def test_every_public_name_is_tried_on_a_gpu():
-    kinds = it.Loss, it.callbacks.base.Callback, it.ensembles.Ensemble  # see test_training.py
+    kinds = it.Loss, Callback, it.ensembles.Ensemble  # see test_training.py
     named = {name: getattr(it, name) for name in it.__all__}
     untried = {
         name
