@@ -17,10 +17,11 @@ TIMED_TABLES = (
 RUNS = {
     "main_job": [""],
     "tables": [
-        "--creditcard {creditcard} --results {results}",
+        "--results {results}",
         f"--creditcard {{creditcard}} --results {{results}} --time --sets {TIMED_TABLES}",
     ],
     "event_logs": [""],
+    "table_limits": [""],
     "resampling": ["generated", "generated --rows 1000", "real --budget 0.1", "million"],
     "outliers": [""],
     "rare_events": ["run --thin 1 10", "run --fraud {creditcard}"],
@@ -32,7 +33,7 @@ RUNS = {
     "losses": ["speed", "step", "rare"],
     "decisions": ["calibration", "floor", "coverage", "speed", "metrics"],
     "ensembles": ["speed", "scores"],
-    "runs": ["sizes", "stream", "compare", "help"],
+    "runs": ["sizes", "stream", "sorted", "compare", "help"],
     "intervals": [""],
     "methods": [""],
     "questions.ranking": [""],

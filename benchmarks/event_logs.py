@@ -57,12 +57,9 @@ def ours(train, y, test, drifts, seed):
 
 
 def own_categories(train, y, test, drifts, seed):
-    kinds = {name: pd.CategoricalDtype(train[name].unique()) for name in IDS}
-    known = test.assign(
-        **{name: test[name].where(test[name].isin(train[name].unique())) for name in IDS}
-    )
+    kinds = dict.fromkeys(IDS, "category")
     model = LGBMClassifier(verbose=-1, random_state=seed).fit(train.astype(kinds), y)
-    return model.predict_proba(known.astype(kinds))[:, 1]
+    return model.predict_proba(test.astype(kinds))[:, 1]
 
 
 def target_encoded(train, y, test, drifts, seed):
@@ -80,6 +77,8 @@ def main():
     parser.add_argument("cases", nargs="*", default=list(CASES))
     parser.add_argument("--seeds", type=int, default=3)
     args = parser.parse_args()
+    for model in MODELS.values():  # imports what is loaded late
+        model(*log(5000, 100, False, False, 0)[:3], False, 0)
     print_header("AP (seconds)", *MODELS, "True probabilities")
     for name in args.cases:
         results, limits = [], []

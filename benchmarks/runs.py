@@ -1,6 +1,6 @@
 """Time and peak memory of the command line, in real processes.
 
-python -m benchmarks.runs sizes|stream|compare|help [--rows N ...]
+python -m benchmarks.runs sizes|stream|sorted|compare|help [--rows N ...]
 """
 
 import argparse
@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 import duckdb
+from sklearn.metrics import average_precision_score
 
 from benchmarks.datasets import DATA
 from benchmarks.timing import print_header, print_row
@@ -20,14 +21,15 @@ from benchmarks.timing import print_header, print_row
 FEATURES = 10
 
 
-def write_table(path, rows, one_in):
+def write_table(path, rows, one_in, seed=0, order=""):
     """Uniform features and a category. Three of the features are shifted in the rare rows."""
     columns = [f"(random() + {0.5 * (i < 3)} * label)::FLOAT AS x{i}" for i in range(FEATURES)]
     with duckdb.connect() as database:
-        database.execute("SET threads = 1").execute("SELECT setseed(0)").fetchall()
+        database.execute("SET threads = 1").execute(f"SELECT setseed({seed})").fetchall()
         database.sql(
             f"COPY (SELECT {', '.join(columns)}, 'shop ' || hash(i) % 4 AS shop, label FROM "
-            f"(SELECT i, (i % {one_in} = 0)::INT AS label FROM range({rows}) AS t(i))) TO '{path}'"
+            f"(SELECT i, (i % {one_in} = 0)::INT AS label FROM range({rows}) AS t(i)) {order}) "
+            f"TO '{path}'"
         )
 
 
@@ -52,9 +54,28 @@ def fit_and_predict(folder, rows, ending, one_in, *options):
     measure(f"`predict`, {rows:,} rows", "predict", run, table, "--out", f"{run}.{ending}")
 
 
+def sorted_file(folder, rows):
+    """Fit on a file that is sorted by a telling feature, and test on fresh rows."""
+    table, fresh, scored = (folder / f"{name}.parquet" for name in ("sorted", "fresh", "scored"))
+    write_table(table, rows, 10_000, order="ORDER BY x0")
+    write_table(fresh, rows, 10_000, seed=0.5)
+    data = ["--data.path", table, "--data.target", "label", "--data.stream", "true"]
+    measure(f"`fit`, {rows:,} sorted rows", "fit", *data, "--out", folder / "run")
+    measure(f"`predict`, {rows:,} fresh rows", "predict", folder / "run", fresh, "--out", scored)
+    truth = duckdb.sql(
+        f"SELECT label, (least(x0, x1, x2) >= 0.5)::INT + (greatest(x0, x1, x2) > 1)::INT AS best "
+        f"FROM '{fresh}'"
+    ).df()
+    for name, scores in (
+        ("the run", duckdb.sql(f"SELECT p_1 FROM '{scored}'").df().p_1),
+        ("the true odds", truth.best),
+    ):
+        print_row(f"Fresh rows, by {name}", "", "", average_precision_score(truth.label, scores))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["sizes", "stream", "compare", "help"])
+    parser.add_argument("part", choices=["sizes", "stream", "sorted", "compare", "help"])
     parser.add_argument("--rows", type=int, nargs="+")
     options = parser.parse_args()
     print_header("Command", "Seconds", "Peak MB", "Test AP")
@@ -66,6 +87,8 @@ if __name__ == "__main__":
         elif options.part == "stream":
             for rows in options.rows or (5_000_000, 50_000_000):
                 fit_and_predict(folder, rows, "parquet", 10_000, "--data.stream", "true")
+        elif options.part == "sorted":
+            sorted_file(folder, *options.rows or [5_000_000])
         elif options.part == "compare":
             data = ["--data.path", DATA / "mammography.parquet", "--data.target", "target"]
             measure("`compare`, mammography", "compare", *data, "--out", folder / "compared")

@@ -1,5 +1,7 @@
 """The ``imbtrain`` command. It loads torch only once there is work to do."""
 
+import atexit
+import gc
 import os
 import re
 import sys
@@ -40,6 +42,9 @@ class _Parser(ArgumentParser):
 
 def main() -> None:
     """Run the command line. Any failure ends in one message, unless IMBTRAIN_TRACEBACK is set."""
+    # Sweeping the millions of objects that imports make would add a second to every command.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         run(sys.argv[1:])
     except KeyboardInterrupt:

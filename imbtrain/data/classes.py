@@ -84,18 +84,28 @@ class Classes:
 
     def index(self, name: object, role: str) -> int:
         """The index of the class ``name``, which the setting ``role`` asked for."""
-        for key in (tidy, key_of):
-            if (keys := list(map(key, self.names))).count(key(name)) == 1:
-                return keys.index(key(name))
-        raise ValueError(f"There is no class {str(name)!r} ({role}). {suggest(name, self.names)}")
+        return self.indices([name], role)[0]
+
+    def indices(self, names: Iterable[object], role: str) -> list[int]:
+        spellings = [(key, list(map(key, self.names))) for key in (tidy, key_of)]
+
+        def find(name: object) -> int:
+            for key, keys in spellings:
+                if keys.count(own := key(name)) == 1:
+                    return keys.index(own)
+            raise ValueError(
+                f"There is no class {str(name)!r} ({role}). {suggest(name, self.names)}"
+            )
+
+        return list(map(find, names))
 
     def encode(self, column: Column) -> NDArray[np.int64]:
         """Each row's class index, or -1 where it has no label."""
         key = _keying(self.exact)
         if self.exact:
             column = replace(column)
-            column.keys = column.keyed(key, _absent(column.options, True) - set(self.names))
-        labelled, labels = column.keys.notna().to_numpy(), column.places(list(map(key, self.names)))
+            column.coded = column.coded_by(key, _absent(column.options, True) - set(self.names))
+        labelled, labels = column.coded.codes >= 0, column.places(list(map(key, self.names)))
         unknown = labelled & (labels < 0)
         if unknown.any() and not self.merges_others:
             raise column.refuse(

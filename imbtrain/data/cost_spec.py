@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ class CostSpec:
         cells = [[options.tn or 0, options.fn], [options.fp, options.tp or 0]]
         return cls(dict(zip(classes.names, cells, strict=True)))
 
-    @property
+    @cached_property
     def columns(self) -> list[str]:
         """The columns that hold costs."""
         cells = (cost for row in self.actions.values() for cost in row)

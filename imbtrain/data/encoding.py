@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass, field, replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,12 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from imbtrain.data.feature import Feature
+from imbtrain.data.feature import Feature, encode_measures
 from imbtrain.data.id_rates import IdRates, Target
 from imbtrain.data.kinds import MAX_LEVELS, fit_column, fit_time, holds_codes
 from imbtrain.data.table import CHUNK_CELLS, Table, name_key, vector_of
 from imbtrain.functional.resampling.columns import two_valued_columns
+from imbtrain.functional.tensors.memory import BLOCK, blocks
 
 MAX_SPARSE_COLUMNS = 100_000
 _ONE_HOT_WIDTH = 1024  # over all categories
@@ -130,17 +132,25 @@ class Encoder:
         if self.sparse_columns:
             return self._encode_sparse(table)
         matrix = np.zeros((len(table), self.width), np.float32, order="F")  # filled by column
-        start, gaps = 0, {}
-        for feature in self.features:
-            gaps[feature.name] = feature.encode(
-                table, matrix[:, start : (start := start + feature.width)]
-            )
+        *starts, start = accumulate((feature.width for feature in self.features), initial=0)
+        measures, gaps = [], {}
+        for feature, own in zip(self.features, starts, strict=True):
+            if feature.is_category:
+                gaps[feature.name] = feature.encode_category(
+                    table, matrix[:, own : own + feature.width]
+                )
+            else:
+                measures.append((feature, own))
+        for block in blocks(len(measures), BLOCK // max(len(table), 1)):
+            features, places = zip(*measures[block], strict=True)
+            counts = encode_measures(features, places, table, matrix)
+            gaps |= {feature.name: count for feature, count in zip(features, counts, strict=True)}
         for feature in self.features:
             if rates := self.rates.get(feature.name):
                 column = feature.column(table)
                 values, is_known = rates.encode(column.hashes)
-                own = rates.cross_fitted(column.hashes, target) if target else values
-                matrix[:, start : (start := start + rates.width)] = own
+                values = rates.cross_fitted(column.hashes, target) if target else values
+                matrix[:, start : (start := start + rates.width)] = values
                 if feature.is_category:
                     gaps[feature.name] = int((~is_known | column.is_missing).sum())
         if unknown is not None:

@@ -1,8 +1,10 @@
 """How one column becomes numbers."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from itertools import product
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,29 +56,15 @@ class Feature:
     def column(self, table: Table) -> Column:
         return table.column(self.name, _ROLE)
 
-    def encode(self, table: Table, out: NDArray[np.float32]) -> int:
-        """Fill ``out``, which is zero and ``(N, width)``. Returns how many cells stay zero.
-
-        Those are the missing and the unseen values.
-        """
-        if self.is_category:
-            column = self.column(table)
-            missing, codes = column.keys.isna().to_numpy(), column.places(self.levels)
-            out[np.flatnonzero(codes >= 0), codes[codes >= 0]] = 1
-            unknown = codes < 0
-        else:
-            values = self.values(table)
-            missing, unknown = np.isnan(values), self.is_unknown(values)
-            scaled = (self._squashed(values) - self.shift) / self.spread
-            scaled[np.isneginf(values)], scaled[np.isposinf(values)] = self.reach
-            parts = [scaled] * self.has_trend
-            for days in self.cycles:
-                parts += [wave(2 * np.pi * values / days) for wave in (np.sin, np.cos)]
-            for index, part in enumerate(parts):
-                out[:, index] = np.where(missing, 0, part)
+    def encode_category(self, table: Table, out: NDArray[np.float32]) -> int:
+        """Fill ``out``, which is zero and ``(N, width)``. Returns the missing and unseen cells."""
+        column = self.column(table)
+        codes = column.places(self.levels)
+        (rows,) = (codes >= 0).nonzero()
+        out[rows, codes[rows]] = 1
         if self.marks_missing:
-            out[:, -1] = missing
-        return int(unknown.sum())
+            out[:, -1] = column.coded.codes < 0
+        return len(codes) - len(rows)
 
     def values(self, table: Table) -> NDArray[np.float64]:
         """The numbers or days of a column that is no category."""
@@ -111,9 +99,6 @@ class Feature:
                 "Say which zone the times without one are in, as in --data.timezone Europe/Berlin."
             )
 
-    def _squashed(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
-        return np.arcsinh(np.clip((values - self.centre) / self.scale, -1e30, 1e30))
-
     @classmethod
     def for_values(
         cls, name: str, kind: Literal["number", "grade", "date"], values: NDArray[np.float64]
@@ -123,7 +108,7 @@ class Feature:
         offsets = np.abs(known - centre)
         # Leaving out the rows at the centre gives a mostly-zero column a usable scale.
         feature = cls(name, kind, centre, 2 * float(np.median(offsets[offsets > 0])))
-        squashed = feature._squashed(known)
+        squashed = _squashed(known, feature.centre, feature.scale)
         feature.shift = float(squashed.mean())
         # The floor keeps a nearly constant column's few other values from becoming huge.
         feature.spread = max(float(squashed.std()), 0.1)
@@ -136,3 +121,38 @@ class Feature:
             span = np.ptp(known)
             feature.cycles = [d for d in _DAYS_IN_CYCLES if span > d and np.ptp(known % d) > 0]
         return feature
+
+
+def encode_measures(
+    features: Sequence[Feature], starts: Sequence[int], table: Table, out: NDArray[np.float32]
+) -> list[int]:
+    """Fill the columns of ``out`` from ``starts`` on, for features that are no categories.
+
+    They go together, since for a few rows the time is in the calls. Returns their missing cells.
+    """
+    typed = table.typed_numbers(f.name for f in features if f.kind != "date")
+    values = np.array([typed[f.name] if f.name in typed else f.values(table) for f in features])
+    settings = np.array([[f.centre, f.scale, f.shift, f.spread, *f.reach] for f in features])
+    centre, scale, shift, spread, lowest, highest = settings.T[..., None]
+    scaled, missing = (_squashed(values, centre, scale) - shift) / spread, np.isnan(values)
+    if not np.isfinite(values).all():
+        scaled = np.select(
+            [missing, values == -np.inf, values == np.inf], [0, lowest, highest], scaled
+        )
+    gaps = missing.sum(1).tolist()
+    for index, (feature, place) in enumerate(zip(features, starts, strict=True)):
+        if feature.has_trend:
+            out[:, place] = scaled[index]
+            place += 1
+        for days, wave in product(feature.cycles, (np.sin, np.cos)):
+            out[:, place] = np.where(missing[index], 0, wave(2 * np.pi * values[index] / days))
+            place += 1
+        if feature.marks_missing:
+            out[:, place] = missing[index]
+        if feature.cycles:
+            gaps[index] = int(feature.is_unknown(values[index]).sum())
+    return gaps
+
+
+def _squashed(values: NDArray[np.float64], centre: Any, scale: Any) -> NDArray[np.float64]:
+    return np.arcsinh(((values - centre) / scale).clip(-1e30, 1e30))

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Callable, Iterable
 
 import pandas as pd
+from pandas.api.extensions import ExtensionArray
 
 MISSING = ("", "?", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "\\n")
 BOOLEANS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
@@ -59,12 +60,12 @@ def _value_of(key: str) -> str:
     return str(int(number)) if number.is_integer() else f"{number:.7g}"
 
 
-def keys_of(key: Callable[[object], str], spellings: pd.Index) -> pd.Series:
+def keys_of(key: Callable[[object], str], spellings: ExtensionArray) -> list[str]:
     """Each spelling's key. Millions of plain ids would take seconds one by one."""
     if key is not key_of or len(spellings) < _MANY:
-        return pd.Series(list(map(key, spellings.tolist())), dtype=object)
+        return list(map(key, spellings.astype(object)))
     text = pd.Series(spellings).astype(str).astype("string[pyarrow]")
-    keys = text.str.lower().astype(object)
-    odd = ~text.str.fullmatch(_PLAIN_ID)
-    keys[odd] = list(map(key, spellings[odd.to_numpy(bool)].tolist()))
-    return keys
+    keys = text.str.lower().to_numpy(object, copy=True)
+    odd = ~text.str.fullmatch(_PLAIN_ID).to_numpy(bool)
+    keys[odd] = list(map(key, spellings[odd].astype(object)))
+    return keys.tolist()

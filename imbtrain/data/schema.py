@@ -180,7 +180,7 @@ class Schema:
                 )
             known = known if len(found) >= len(known) else features
             if len(found) == len(known):
-                table.frame = table.frame.set_axis(known, axis=1)
+                table = replace(table, frame=table.frame.set_axis(known, axis=1))
         if len(found) != len(known):
             raise ValueError(
                 f"{table.source} has {len(found)} unnamed columns, but the model was trained on "

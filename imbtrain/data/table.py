@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from scipy.sparse import csr_array
 
 from imbtrain.data.keys import tidy
 from imbtrain.data.options import FileOptions
-from imbtrain.data.values import Column
+from imbtrain.data.values import Column, without_missing_codes
 
 MAX_COLUMNS = 20_000
 CHUNK_CELLS = 4_000_000
@@ -23,7 +23,17 @@ CHUNK_CELLS = 4_000_000
 
 def name_key(name: object) -> str:
     """A column's name, whatever its letter case and stray spaces."""
+    return _folded(str(name))
+
+
+@lru_cache(MAX_COLUMNS)
+def _folded(name: str) -> str:
     return tidy(name).casefold()
+
+
+def is_plain(kind: Any, letters: str) -> bool:
+    """Whether a column's type is NumPy's own, and of one of the kinds ``letters``."""
+    return isinstance(kind, np.dtype) and kind.kind in letters
 
 
 def vector_of(name: str) -> str:
@@ -79,6 +89,11 @@ class Table:
     def __len__(self) -> int:
         return len(self.frame)
 
+    @cached_property
+    def kinds(self) -> dict[str, Any]:
+        """Each column's type."""
+        return dict(zip(self._places, self.frame.dtypes.tolist(), strict=True))
+
     def take(self, rows: NDArray[np.intp]) -> "Table":
         sparse = None if self.sparse is None else self.sparse[rows]
         return replace(self, frame=self.frame.iloc[rows], sparse=sparse)
@@ -96,7 +111,7 @@ class Table:
 
     def find(self, name: object, role: str) -> str:
         """This file's spelling of the column ``name``, which the setting ``role`` asked for."""
-        if str(name) in self.frame.columns:
+        if str(name) in self._places:
             return str(name)
         if not self.has(name):
             raise ValueError(
@@ -135,6 +150,17 @@ class Table:
             raise column.refuse(column.cells[gaps], f"a number ({role})", "Fill it in.")
         return values
 
+    def typed_numbers(self, names: Iterable[str]) -> dict[str, NDArray[np.float64]]:
+        """:meth:`numbers` for those of ``names`` that need no parsing, fetched in one go."""
+        places = {n: self._places[n] for n in names if is_plain(self.kinds.get(n), "iuf")}
+        if len(places) < 2:
+            return {}
+        is_all = len(places) == len(self._places)
+        places = self._places if is_all else places
+        frame = self.frame if is_all else self.frame.take(list(places.values()), axis=1)
+        values = frame.to_numpy(np.float64)
+        return dict(zip(places, without_missing_codes(values, self.options).T, strict=True))
+
     def _without_vectors(self, column: Column) -> Column:
         """A column of vectors stays whole where none of these rows has one."""
         if column.keys.notna().any():
@@ -151,4 +177,8 @@ class Table:
 
     @cached_property
     def _spellings(self) -> dict[str, str]:
-        return {name_key(name): name for name in self.frame.columns}
+        return {name_key(name): name for name in self._places}
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self.frame.columns.tolist())}

@@ -5,13 +5,14 @@ import warnings
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 from pandas.api import types
+from pandas.api.extensions import ExtensionArray
 from pandas.tseries.api import guess_datetime_format
 
 from imbtrain.data.keys import (
@@ -33,9 +34,17 @@ _DATE = (
 )
 _ZONE = r"(\d:\d\d(?:\.\d+)?(?: ?[ap]m)?) ?(?:z|utc|gmt|(?:utc|gmt)?[+-]\d\d(?::?\d\d)?)$"
 _OFFSET = r"\d:\d\d.*[+-](?:[1-9]\d|0[1-9]|00:?[1-9]\d)(?::?\d\d)?$"
+_WHOLE = re.compile(r"-?[0-9]{1,18}")
 _NO_HASH = np.uint64(1)
 
 Zone = Literal["none", "utc", "offset"]
+
+
+class Coded(NamedTuple):
+    """For each cell, the place of its key in ``names``, or -1 if it is missing."""
+
+    codes: NDArray[np.int64]
+    names: list[str]
 
 
 def number_pattern(decimal: str) -> str:
@@ -53,41 +62,45 @@ class Column:
     cells: pd.Series
     options: FileOptions
 
-    @property
+    @cached_property
     def holds_numbers(self) -> bool:
-        return types.is_numeric_dtype(self.cells) and not types.is_bool_dtype(self.cells)
+        return types.is_numeric_dtype(kind := self.cells.dtype) and not types.is_bool_dtype(kind)
+
+    @cached_property
+    def coded(self) -> Coded:
+        """Each cell's :func:`key_of`."""
+        return self.coded_by(key_of, missing_keys(self.options.missing))
+
+    def coded_by(self, key: Callable[[object], str], absent: Collection[str]) -> Coded:
+        codes, spellings = _factorized(self.cells.array)
+        places: dict[str, int] = {}
+        merged = [
+            -1 if name in absent else places.setdefault(name, len(places))
+            for name in keys_of(key, spellings)
+        ]
+        return Coded(np.array([*merged, -1])[codes], list(places))
 
     @cached_property
     def keys(self) -> pd.Series:
-        """Each cell's :func:`key_of`, as a categorical; missing cells are NaN."""
-        return self.keyed(key_of, missing_keys(self.options.missing))
-
-    def keyed(self, key: Callable[[object], str], absent: Collection[str]) -> pd.Series:
-        codes, spellings = pd.factorize(self.cells)
-        keys = keys_of(key, spellings)
-        merged, names = pd.factorize(keys.mask(keys.isin(absent)), sort=True)
-        categories = pd.Categorical.from_codes(np.append(merged, -1)[codes], names)
+        """:attr:`coded` as a categorical in sorted order; missing cells are NaN."""
+        codes, names = self.coded
+        ranks, ordered = pd.factorize(pd.Index(names, dtype="string[pyarrow]"), sort=True)
+        categories = pd.Categorical.from_codes(np.append(ranks, -1)[codes], ordered.astype(object))
         return pd.Series(categories, index=self.cells.index)
 
     @cached_property
     def hashes(self) -> NDArray[np.uint64]:
         """A number for each cell's value, which is the same in every file."""
-        codes, spellings = pd.factorize(self.cells)
         if self.holds_numbers and not self.options.missing:
+            codes, spellings = pd.factorize(self.cells.array)
             numbers = spellings.to_numpy()
             if (abs(numbers) < 10**18).all() and (numbers % 1 == 0).all():
                 return np.append(pd.util.hash_array(numbers.astype(np.int64)), _NO_HASH)[codes]
-        keys = keys_of(key_of, spellings)
-        is_filled = ~keys.isin(missing_keys(self.options.missing)).to_numpy()
-        values = pd.Series(values_of(keys[is_filled]), dtype="string[pyarrow]")
-        is_whole = values.str.fullmatch(r"-?[0-9]{1,18}").to_numpy(bool)
-        own = pd.util.hash_array(values.to_numpy(object), categorize=False)
-        own[is_whole] = pd.util.hash_array(
-            values[is_whole].astype("int64[pyarrow]").to_numpy(np.int64)
-        )
-        hashes = np.full(len(keys) + 1, _NO_HASH)
-        hashes[:-1][is_filled] = own
-        return hashes[codes]
+        values = np.array(values_of(self.coded.names), object)
+        is_whole = np.fromiter(map(_WHOLE.fullmatch, values), bool, len(values))
+        hashes = pd.util.hash_array(values, categorize=False)
+        hashes[is_whole] = pd.util.hash_array(values[is_whole].astype(np.int64))
+        return np.append(hashes, _NO_HASH)[self.coded.codes]
 
     @property
     def is_missing(self) -> NDArray[np.bool_]:
@@ -95,16 +108,17 @@ class Column:
 
     def places(self, levels: Sequence[str]) -> NDArray[np.int64]:
         """Each cell's place among the keys ``levels``, by spelling or else by value, or -1."""
-        keys, known = self.keys.cat.categories, {level: i for i, level in enumerate(levels)}
-        found = [known.get(key, -1) for key in keys]
+        (codes, names), known = self.coded, {level: i for i, level in enumerate(levels)}
+        found = [known.get(name, -1) for name in names]
         if -1 in found:
-            values = pd.Series(range(len(levels)), values_of(levels))
-            known = values[~values.index.duplicated(keep=False)].to_dict()
-            by_value = (known.get(value, -1) for value in values_of(keys))
+            known = {}
+            for place, value in enumerate(values_of(levels)):
+                known[value] = -1 if value in known else place
             found = [
-                other if place < 0 else place for place, other in zip(found, by_value, strict=True)
+                known.get(value, -1) if place < 0 else place
+                for place, value in zip(found, values_of(names), strict=True)
             ]
-        return np.array([*found, -1])[self.keys.cat.codes]
+        return np.array([*found, -1])[codes]
 
     def numbers(self, decimal: str | None) -> tuple[NDArray[np.float64], pd.Series]:
         """The values (NaN where missing), and the cells that are not numbers."""
@@ -117,16 +131,15 @@ class Column:
         decimal, unread = decimal or ".", self.cells.iloc[:0]
         if self.holds_numbers:
             values = self.cells.to_numpy(np.float64, na_value=np.nan)
-        elif decimal == "." and self._plain is not None:
-            values = self._plain
+        elif decimal == "." and self.plain_numbers is not None:
+            values = self.plain_numbers
         else:
             valid = self.figures.str.fullmatch(number_pattern(decimal)).fillna(False)
             digits = self.figures.where(valid).str.replace(rf"[^\w+\-{decimal}]", "", regex=True)
             values = _to_floats(digits.str.replace(",", "."))
             values = np.where(self.text.str.endswith("%").fillna(False), values / 100, values)
             unread = self.cells[~valid & self.text.notna()]
-        codes = [code for code in self.options.missing if not isinstance(code, str)]
-        return np.where(np.isin(values, codes), np.nan, values), unread
+        return without_missing_codes(values, self.options), unread
 
     def holds_words(self) -> bool:
         """Whether every cell starts with a letter. Yes and no do, although they read as numbers."""
@@ -146,10 +159,10 @@ class Column:
     @cached_property
     def zone(self) -> Zone:
         """Whether the times name no zone, UTC, or one that is offset from it."""
+        if types.is_datetime64_dtype(self.cells.dtype):
+            return "none"
         if types.is_datetime64_any_dtype(self.cells):
             cells = self.sample.cells
-            if cells.dt.tz is None:
-                return "none"
             return (
                 "offset"
                 if (cells.dt.tz_localize(None) != cells.dt.tz_convert(None)).any()
@@ -162,6 +175,12 @@ class Column:
 
     def days(self, day_first: bool | None, *, local: bool = False) -> NDArray[np.float64]:
         """Dates as days since 1970, in UTC or else by the ``local`` clock. NaN where missing."""
+        if (
+            isinstance(kind := self.cells.dtype, np.dtype)
+            and kind.kind == "M"
+            and not self.options.timezone
+        ):
+            return _as_days(self.cells)
         is_typed = types.is_datetime64_any_dtype(self.cells)
         if not is_typed and (repeats := self.cells.duplicated()).any():  # parse each spelling once
             codes = pd.factorize(self.cells, use_na_sentinel=False)[0]
@@ -182,8 +201,7 @@ class Column:
         if home and not local and not is_zoned:
             winter = np.zeros(len(stamps), bool)  # for the hour that comes twice
             stamps = stamps.dt.tz_localize(home, winter, "shift_forward").dt.tz_convert(None)
-        # Nanoseconds would overflow beyond the year 2262.
-        return (stamps.to_numpy("datetime64[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "D")
+        return _as_days(stamps)
 
     def refuse(self, cells: pd.Series, expected: str, remedy: str) -> ValueError:
         """The error for the first of ``cells``, which is not what was ``expected``."""
@@ -201,7 +219,8 @@ class Column:
         return Column(self.name, filled.iloc[:: 1 + len(filled) // 2000], self.options)
 
     @cached_property
-    def _plain(self) -> NDArray[np.float64] | None:
+    def plain_numbers(self) -> NDArray[np.float64] | None:
+        """The values, if every cell is empty or a number as programs write it."""
         try:
             text = self.cells.astype("string[pyarrow]")
             return _to_floats(text.mask(text == ""))
@@ -227,7 +246,7 @@ class Column:
 
     def _has_grouped_commas(self) -> bool:
         """Whether this column holds numbers such as 1,234, which either mark could explain."""
-        if self.holds_numbers or self._plain is not None:
+        if self.holds_numbers or self.plain_numbers is not None:
             return False
         return bool(self.figures.str.contains(",").any()) and self.numbers(",")[1].empty
 
@@ -265,6 +284,22 @@ class Column:
             )
         form = form.replace("%B", "%b").replace("%A", "%a")
         return pd.to_datetime(text, format=form, errors="coerce", utc=True)
+
+
+def without_missing_codes(values: NDArray[np.float64], options: FileOptions) -> NDArray[np.float64]:
+    """A copy of ``values`` with NaN for the numbers that the user says are no value."""
+    codes = [code for code in options.missing if not isinstance(code, str)]
+    return np.where(np.isin(values, codes), np.nan, values) if codes else values.copy("K")
+
+
+def _factorized(cells: ExtensionArray) -> tuple[Any, Any]:
+    """As ``pd.factorize``, whose fixed cost would be much of the time that one row takes."""
+    return ([0], cells) if len(cells) == 1 and not cells.isna()[0] else pd.factorize(cells)
+
+
+def _as_days(stamps: pd.Series) -> NDArray[np.float64]:
+    # Nanoseconds would overflow beyond the year 2262.
+    return (stamps.to_numpy("datetime64[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "D")
 
 
 def _to_floats(text: pd.Series) -> NDArray[np.float64]:

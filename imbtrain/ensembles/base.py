@@ -155,7 +155,10 @@ class Ensemble(nn.Module):
             return self._log_probabilities(x)
         if not self.calibrator.prior.any():
             raise ValueError(f"This {type(self).__name__} is not fitted. Call fit first.")
-        return torch.cat([self._log_probabilities(part) for part in x.split(chunk_rows(x))])
+        return torch.cat(self._in_parts(x))
+
+    def _in_parts(self, x: Tensor) -> list[Tensor]:
+        return [self._log_probabilities(part) for part in x.split(chunk_rows(x))]
 
     @torch.no_grad()
     def predict_proba(self, x: TensorLike | csr_array) -> Tensor:

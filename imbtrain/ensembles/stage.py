@@ -16,7 +16,9 @@ from imbtrain.ensembles.cross_fit import CrossFit
 from imbtrain.ensembles.schedule import Schedule
 from imbtrain.training.rows import Features, Index, chunk_rows, take
 
-_JUDGED_ROWS = 200_000  # of each class, over all folds, when deciding whether to stop
+_JUDGED_ROWS = 80_000  # of each class, over all folds, when deciding whether to stop
+# For more classes than this, fitting a bias for each would take longer than the training.
+_MANY_CLASSES, _SCALES = 100, (0.5, 0.6, 0.7, 0.85, 1.0, 1.2)
 
 
 class Stage(nn.Module):
@@ -75,18 +77,23 @@ class _HeldOutLoss:
     def __init__(self, fit: CrossFit, offsets: Tensor) -> None:
         self.rows, self.offsets = fit.rows, offsets
         self.parts, weights = [], []
+        limit = max(self.rows.class_limit(_JUDGED_ROWS) // len(fit.held), 1)
         for held in fit.held:
-            places, own = self.rows.thinned(held, _JUDGED_ROWS // len(fit.held), fit.seed)
+            places, own = self.rows.thinned(held, limit, fit.seed)
             self.parts.append(held[places])
             weights.append(own)
         self.labels, self.weights = self.rows.y[np.concatenate(self.parts)], torch.cat(weights)
 
     def __call__(self, members: nn.Module) -> float:
         logits = torch.cat(_score(members, self.offsets, self.rows.x, self.parts), 1).mean(0)
+        if self.rows.num_classes > _MANY_CLASSES:
+            return min(self._loss((scale * logits).softmax(1)) for scale in _SCALES)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the final calibration gives each warning once
             calibrator = Calibrator(self.rows.num_classes, inputs="logits")
-            probs = calibrator.fit(logits, self.labels, self.weights)(logits)
+            return self._loss(calibrator.fit(logits, self.labels, self.weights)(logits))
+
+    def _loss(self, probs: Tensor) -> float:
         own = probs.gather(1, self.labels[:, None])[:, 0].double().clamp_min(1e-12)
         return -float(own.log() @ self.weights / self.weights.sum())
 

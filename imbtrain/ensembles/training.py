@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 
 from imbtrain.batches import WeightedBatch
 from imbtrain.devices import dense_if_needed
@@ -18,6 +19,7 @@ from imbtrain.seeding import derive_seed, seed_generators
 from imbtrain.training.fit import fit, is_intact
 
 _CHECK_GROWTH = 1.25  # checks grow further apart, so that they stay a small part of the work
+_SHORT_AXIS = 16  # a softmax over a shorter last axis is slow, so the classes go first
 _MEMORY = 6  # the average of the weights covers about the last 1 / _MEMORY of the steps
 
 
@@ -107,9 +109,11 @@ class MemberTraining(LightningModule):
 
     def training_step(self, batch: WeightedBatch, batch_idx: int) -> Tensor:
         x, y, weights = batch
-        # Classes come before rows, since a softmax over a short last axis is slow.
-        logits = self.live(x).mT.contiguous()
-        losses = nn.functional.cross_entropy(logits, y, reduction="none")
+        logits = self.live(x)
+        if logits.shape[2] < _SHORT_AXIS:
+            losses = cross_entropy(logits.mT.contiguous(), y, reduction="none")
+        else:
+            losses = cross_entropy(logits.flatten(0, 1), y.flatten(), reduction="none").view_as(y)
         # Summed over the members, so that each gets the gradient that it would get alone.
         return (losses * weights).sum() / y.shape[1]
 

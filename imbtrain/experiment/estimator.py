@@ -149,6 +149,7 @@ class ImbalancedClassifier(ClassifierMixin, BaseEstimator):
         self.run_ = Fit(method, seed).on(splits)
         self.run_.config = dump_yaml(method, options, costs, seed)
         self.classes_, self.notes_ = known, splits.schema.notes
+        self._order = classes.indices(known.tolist(), "y")
         per = self.run_.budget_column
         is_daily = per is not None and table.column(per, "decision.per").looks_like_dates()
         self._days = replace(table, frame=table.frame[[table.find(per, "")]]) if is_daily else None
@@ -169,8 +170,7 @@ class ImbalancedClassifier(ClassifierMixin, BaseEstimator):
             )
         tables = run.schema.read_chunks(rows, self._reading)
         logits = torch.cat([part for _, part in run.checked_logits(tables, self.allow_drift)])
-        order = [run.schema.classes.index(label, "y") for label in self.classes_.tolist()]
-        return run.calibrator(logits)[:, order].float().numpy()
+        return run.calibrator(logits).float().numpy()[:, self._order]
 
     def predict(self, X: TableLike) -> NDArray[Any]:
         """Each row's cheapest class or, with actions of your own, the action's name, ``(N,)``.
@@ -178,9 +178,14 @@ class ImbalancedClassifier(ClassifierMixin, BaseEstimator):
         Args:
             X: Rows, ``(N, columns)``, with any column that the costs or a budget name.
         """
-        rows = self._aligned(X)
-        scored = self.run_.predict(rows, options=self._reading, allow_drift=self.allow_drift)
-        actions = scored.decision.cat.codes.to_numpy()
+        rows, run = self._aligned(X), self.run_
+        parts = run.checked_logits(run.tables(rows, self._reading), self.allow_drift)
+        actions = np.concatenate(
+            [
+                run.decide(logits, run.schema.costs.matrix(table, realised=False), table).actions
+                for table, logits in parts
+            ]
+        )
         labels = dict(zip(map(str, self.classes_.tolist()), self.classes_.tolist(), strict=True))
         kind = self.classes_.dtype if set(self.run_.actions) <= set(labels) else object
         return np.array([labels.get(name, name) for name in self.run_.actions], kind)[actions]

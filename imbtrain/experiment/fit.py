@@ -21,6 +21,7 @@ from imbtrain.data.streaming import StreamedSplits
 from imbtrain.data.table import suggest
 from imbtrain.decision import Budget
 from imbtrain.ensembles import Ensemble
+from imbtrain.ensembles.table.model import TableModel, enough_folds
 from imbtrain.experiment.budgets import check_budget_groups
 from imbtrain.experiment.components import build, build_nested, find, parameters, prepare
 from imbtrain.experiment.evaluation.figures import Evaluation
@@ -92,6 +93,8 @@ class Fit:
         }
         if parts["ensemble"] and "batch_size" in changed(schema.options):
             parts["ensemble"]["batch_size"] = schema.options.batch_size
+        if parts["ensemble"] and find(parts["ensemble"], "ensemble") is TableModel:
+            parts["ensemble"].setdefault("folds", enough_folds(schema.counts))
         spec = ModelSpec(
             in_features=schema.encoder.width or None,
             outputs=len(schema.costs.actions if by_action else schema.classes),

@@ -95,8 +95,10 @@ class Run(Scorer):
             explain: Give each flagged row this many reasons, as ``reason_1`` and so on.
         """
         chunks = self.predict_chunks(path, carry, options, allow_drift=allow_drift, explain=explain)
-        scored = pd.concat(chunks, ignore_index=True)
-        return scored.set_axis(path.index) if isinstance(path, pd.DataFrame) else scored
+        scored, *rest = chunks
+        scored = pd.concat([scored, *rest]) if rest else scored
+        scored.index = path.index if isinstance(path, pd.DataFrame) else pd.RangeIndex(len(scored))
+        return scored
 
     @fill_args(predict)
     def predict_chunks(
@@ -109,20 +111,23 @@ class Run(Scorer):
         explain: int = 0,
     ) -> Iterator[pd.DataFrame]:
         """What :meth:`predict` gives, in parts, for a file that is too large to load."""
-        reading = path, options or FileOptions()
-        is_whole = isinstance(self.rule, Budget)  # its rows compete, so it must see them together
         carry, row = [carry] if isinstance(carry, Name) else carry, 1
-        tables = (
-            [self.schema.read_table(*reading)] if is_whole else self.schema.read_chunks(*reading)
-        )
-        for table, logits in self.checked_logits(tables, allow_drift):
+        for table, logits in self.checked_logits(self.tables(path, options), allow_drift):
             results = self._results(table, logits, check_count(explain, "explain", 0))
-            carried = table.frame[list(dict.fromkeys(table.find(name, "carry") for name in carry))]
-            for name in results.keys() & set(carried):
+            carried = {own: table.frame[own] for own in (table.find(n, "carry") for n in carry)}
+            for name in results.keys() & carried.keys():
                 raise ValueError(f"carry names {name!r}, as is an output column. Rename it.")
-            scored = pd.concat([carried, pd.DataFrame(results, index=carried.index)], axis=1)
+            scored = pd.DataFrame(carried | results, index=table.frame.index, copy=False)
+            rows = range(row, row := scored.index[-1] + 1)
             # An empty row of the file gets an empty row, so that the two line up.
-            yield scored.reindex(range(row, row := scored.index[-1] + 1))
+            yield scored if len(scored) == len(rows) else scored.reindex(rows)
+
+    def tables(self, path: TableLike, options: FileOptions | None) -> Iterable[Table]:
+        # Under a budget the rows compete, so it must see them together.
+        reading = path, options or FileOptions()
+        if isinstance(self.rule, Budget):
+            return [self.schema.read_table(*reading)]
+        return self.schema.read_chunks(*reading)
 
     def checked_logits(
         self, tables: Iterable[Table], allow_drift: bool

@@ -62,7 +62,10 @@ class Scorer(nn.Module):
         Args:
             x: Rows that are already encoded, ``(N, width)``.
         """
-        size, model = chunk_rows(x, SCORING_ROWS), self.model.eval()
+        size, model = (
+            chunk_rows(x, SCORING_ROWS),
+            self.model.eval() if self.model.training else self.model,
+        )
         like = next(model.parameters(), torch.empty(0))
         batches = (moved_like(dense(x[i : i + size]), like) for i in range(0, x.shape[0], size))
         parts = [model(batch).cpu() for batch in batches]

@@ -24,6 +24,7 @@ Index: TypeAlias = NDArray[np.intp]
 SCORING_ROWS = 8192
 _PROJECTED_WIDTH = 128
 _CHUNK_CELLS = 2**21
+_FEW_LOGITS = 2**22
 _ALL = slice(None)
 
 
@@ -144,11 +145,17 @@ class Rows:
         """How much of the weight of ``rows`` each class has."""
         return self.y[rows].bincount(self.masses[rows], self.num_classes)
 
+    def class_limit(self, most: int) -> int:
+        """``most`` rows of each class, or as many fewer as keeps their logits to a few million."""
+        return min(most, max(_FEW_LOGITS // self.num_classes**2, 1))
+
     def thinned(self, rows: Index, limit: int, seed: int) -> tuple[Index, Tensor]:
         """Places in ``rows``, at most ``limit`` of each class, and weights to stand for all."""
         order = np.random.default_rng(seed).permutation(len(rows))
         labels = self.y.numpy()[rows[order]]
-        places = np.concatenate([order[labels == c][:limit] for c in range(self.num_classes)])
+        by_class = order[labels.astype(np.min_scalar_type(self.num_classes)).argsort(kind="stable")]
+        ends = np.bincount(labels).cumsum()
+        places = np.concatenate([own[:limit] for own in np.split(by_class, ends[:-1])])
         kept = rows[places]
         return places, self.masses[kept] * (self.totals(rows) / self.totals(kept))[self.y[kept]]
 

@@ -72,6 +72,14 @@ def test_a_flag_for_some_of_many_classes(marked):
         source(TABLE.assign(label=label, later=label.isin(marked)))
 
 
+def test_a_flag_for_any_rare_class_in_a_large_table():
+    rng = np.random.default_rng(0)
+    label = rng.choice(["a", "b", "ok"], 30_000, p=[0.1, 0.1, 0.8])
+    frame = pd.DataFrame({"x": rng.normal(size=30_000), "ticket": label != "ok", "label": label})
+    with pytest.raises(ValueError, match="'ticket' alone gives the label away"):
+        source(frame)
+
+
 def test_a_cost_that_many_common_rows_have_too():
     table = TABLE.assign(loss=TABLE.amount * (FRAUD | (NOISE < 0.3)))
     costs = CostOptions(fp=1, fn="loss")

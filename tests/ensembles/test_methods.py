@@ -5,7 +5,8 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from sklearn.ensemble import ExtraTreesClassifier
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.ensemble import ExtraTreesClassifier, HistGradientBoostingClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import average_precision_score
 from torch import nn
@@ -106,7 +107,7 @@ def test_the_forest_gives_scikit_learns_answers_and_never_sees_held_out_rows(mon
         expected = np.zeros((len(x), 3))
         for model, rows in (fits[grove] for grove in trees.groves[fold]):
             assert not torch.isin(x[held], rows).any()
-            expected[:, model.classes_] += model.predict_proba(x) / 2
+            expected[:, model.classes_] += model.predict_proba(x.repeat(1, 2)) / 2
         np.testing.assert_allclose(logits[fold].exp() - trees.floor, expected, atol=1e-5)
     own = torch.cat([logits[fold, held] for fold, held in enumerate(fit.held)])
     torch.testing.assert_close(held_logits, own)
@@ -136,6 +137,49 @@ def test_the_table_model_finds_a_rule_among_useless_columns():
     )
     # Boosted trees reach 0.86 to 0.89 of what the true odds do, depending on their release.
     assert ours > max(0.82 * average_precision_score(labels, odds[2000:]), plain + 0.1)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda x: x[:, 0] == x[:, 1] + 4,
+        lambda x: ((x[:, 2] - 0.5).abs() < 0.1) & (x[:, 3].abs() < 0.3),
+    ],
+    ids=["thin band", "small box"],
+)
+def test_the_table_model_learns_sharp_rules_as_boosted_trees_do(rule):
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(25_000, 4, generator=generator)
+    x[:, :2] = (x[:, :2] * 20).round()
+    odds = torch.where(rule(x), 0.9, 0.002)
+    y = odds.bernoulli(generator=generator).long()
+    trees = HistGradientBoostingClassifier(random_state=0)
+    ours, boosted = (
+        average_precision_score(
+            y[5000:], model.fit(x[:5000], y[:5000]).predict_proba(x[5000:])[:, 1]
+        )
+        for model in (TableModel(4, 2, seed=0), trees)
+    )
+    assert ours > max(boosted - 0.02, 0.5 * average_precision_score(y[5000:], odds[5000:]))
+
+
+def test_hundreds_of_classes_are_learnt_and_calibrated_with_few_trees():
+    x, y = blobs([40] * 50 + [10] * 150, features=12, spread=1.5)
+    model = TableModel(12, 200, folds=2, seed=0).fit(x[:2500], y[:2500], trainer={"max_steps": 200})
+    confidence, guesses = model.predict_proba(x[2500:]).max(1)
+    accuracy = (guesses == y[2500:]).float().mean()
+    best = LinearDiscriminantAnalysis().fit(x[:2500], y[:2500]).score(x[2500:], y[2500:])
+    assert accuracy > best - 0.12
+    assert abs(confidence.mean() - accuracy) < 0.12
+    assert model.forest.roots.numel() <= 20
+
+
+def test_many_rows_get_the_same_scores_in_threads_as_one_by_one(monkeypatch):
+    x, y = blobs([4600, 400])
+    model = TableModel(6, 2, folds=2, steps=20, seed=0).fit(x[:500], y[:500])
+    alone = torch.cat([model.predict_proba(row[None]) for row in x[::250]])
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    torch.testing.assert_close(model.predict_proba(x)[::250], alone)
 
 
 @pytest.mark.parametrize(

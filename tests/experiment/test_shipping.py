@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,8 @@ import pytest
 import torch
 
 import imbtrain as it
+from imbtrain.experiment.fit import Fit
+from imbtrain.experiment.method import Method
 from imbtrain.functional.calibration.prior import estimate_prior
 from tests.support import ROOT, payments
 
@@ -178,3 +181,37 @@ def test_an_exported_run_decides_alike(settings, tmp_path):
             "cost_by_action=torch.ones(1, 2, 2))"
         )
         subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("typed", [False, True])
+def test_a_row_alone_is_encoded_as_it_is_among_others(typed):
+    rng = np.random.default_rng(0)
+    frame = TRAIN.assign(
+        code=rng.integers(300, size=len(TRAIN)),
+        user=[f" U{number}" for number in rng.integers(200, size=len(TRAIN))],
+        size=rng.choice([0.1, 2.5, -1, np.inf], len(TRAIN)).astype(np.float32),
+        flag=rng.choice([True, False, None], len(TRAIN)),
+        day=pd.to_datetime(TRAIN.day) if typed else TRAIN.day,
+    )
+    frame.loc[::7, "user"] = None
+    run = fitted(frame, data={"target": "label", "missing": [-1], "categorical": ["code"]})
+    assert run.schema.encoder.rates.keys() == {"code", "user"}
+    alone = torch.cat([run.encode(frame[row : row + 1]) for row in range(30)])
+    assert alone.equal(run.encode(frame)[:30])
+
+
+def test_weights_mix_each_class_and_the_true_rate_mixes_the_classes():
+    frame = payments(8000).assign(w=lambda rows: np.where(rows.shop == "web", 5.0, 1.0))
+    data = {"target": "label", "weight": "w", "true_rate": 0.02, "drop": ["ref"]}
+    run = fitted(frame, data=data, ensemble={"folds": 4})
+    is_fraud = frame.label == "fraud"
+    weights = frame.w / frame.w.groupby(is_fraud).transform("sum") * np.where(is_fraud, 0.02, 0.98)
+    assert run.predict(frame).p_fraud @ weights == pytest.approx(0.02, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("counts", "folds"), [([99_000, 1000], 4), ([10**6, 500], 8), ([5000] * 2, 8)]
+)
+def test_only_a_table_with_plenty_of_every_class_gets_fewer_folds(counts, folds, run):
+    with Fit(Method(ensemble="TableModel"), 0).new_run(replace(run.schema, counts=counts)) as new:
+        assert new.model.folds == folds

@@ -19,7 +19,10 @@ def sample_of(labels: NDArray[np.int64]) -> NDArray[np.intp]:
     """A few rows of each class. A column that gives the label away does so on these too."""
     order = np.random.default_rng(0).permutation(len(labels))
     rank = pd.Series(order).groupby(labels[order]).cumcount().to_numpy()
-    return np.sort(order[rank < max(_SAMPLE_ROWS // (labels.max() + 1), 20)])
+    sizes = np.bincount(labels)
+    limits = np.full(len(sizes), max(_SAMPLE_ROWS // len(sizes), 20))
+    limits[sizes.argmax()] *= len(sizes)  # so that it still outnumbers the others
+    return np.sort(order[rank < limits[labels[order]]])
 
 
 def gives_label_away(

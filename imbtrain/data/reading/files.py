@@ -69,7 +69,7 @@ def read_table(
         for name in {vector_of(name) for name in frame if name.endswith("[0]")} & set(frame):
             replace(table, frame=frame[[name]]).column(f"{name}[0]", "a vector")  # may refuse
             del frame[name]
-        table.frame = frame
+        table = replace(table, frame=frame)
     return next(with_notation(lambda: [table], is_parsed, usual))
 
 

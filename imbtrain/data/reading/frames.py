@@ -11,12 +11,13 @@ from pandas.api import types
 from scipy.sparse import csr_array, issparse
 
 from imbtrain.data.options import FileOptions
-from imbtrain.data.table import Table, check_names
+from imbtrain.data.table import Table, check_names, is_plain
 
 # A file's path, a pandas or Polars DataFrame, an Arrow table, an array or a sparse matrix.
 TableLike: TypeAlias = Any
 
 _SOURCE = "The table"
+_READABLE = (pd.StringDtype, pd.CategoricalDtype, pd.DatetimeTZDtype)
 
 
 def is_frame(rows: object) -> bool:
@@ -68,11 +69,15 @@ def numbered(name: str, array: NDArray[Any]) -> pd.DataFrame:
 
 
 def from_pandas(frame: pd.DataFrame) -> pd.DataFrame:
-    names = list(map(str, frame.columns))
-    check_names(_SOURCE, names)
-    frame = frame.set_axis(names, axis=1).reset_index(drop=True)
-    if all(isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in frame.dtypes):
+    given = frame.columns.tolist()
+    check_names(_SOURCE, names := list(map(str, given)))
+    if not all(type(name) is str for name in given):
+        frame = frame.set_axis(names, axis=1)
+    if all(
+        is_plain(kind, "biufM") or isinstance(kind, _READABLE) for kind in frame.dtypes.tolist()
+    ):
         return frame
+    frame = frame.reset_index(drop=True)
     parts = []
     for name, cells in frame.items():
         first = next(iter(cells.dropna()), None) if cells.dtype == object else None

@@ -37,8 +37,8 @@ def with_notation(
 def _learn(known: dict[str, Any], table: Table, is_parsed: IsParsed) -> set[str]:
     """Add to ``known`` what ``table`` shows. Returns the parts that it needs and leaves open."""
     texts = [
-        Column(name, table.frame[name], table.options)
-        for name, kind in table.frame.dtypes.items()
+        table.column(name, "a column")
+        for name, kind in table.kinds.items()
         if kind.kind in "OU" and is_parsed(name)
     ]
     open_parts = set()
@@ -50,7 +50,8 @@ def _learn(known: dict[str, Any], table: Table, is_parsed: IsParsed) -> set[str]
             known[part] = given
         if part in known:
             continue
-        columns = [column for column in texts if _may_hold(column, clue)]
+        unread = (c for c in texts if part == "decimal" or c.plain_numbers is None)
+        columns = [column for column in unread if _may_hold(column, clue)]
         fits = [readings(column.sample) for column in columns]
         if not any(len(fit) == 1 for fit in fits):  # then one cell outside the samples may tell
             fits = [readings(column) for column, fit in zip(columns, fits, strict=True) if fit]

@@ -10,10 +10,10 @@ from torch import Tensor
 from imbtrain.devices import cpu_fallback
 from imbtrain.ensembles.cross_fit import CrossFit
 from imbtrain.ensembles.table.resizable import Resizable
-from imbtrain.ensembles.table.trees import MAX_DEPTH, TREES, Tree, grow_trees, importances
+from imbtrain.ensembles.table.trees import Tree, grove_size, grow_trees, importances
+from imbtrain.ensembles.table.walk import Nodes, find_leaves
 from imbtrain.training.rows import chunk_rows, dense
 
-_LEVELS_AT_ONCE = 4  # between checks for rows that have reached a leaf
 _embedding_bag = cpu_fallback()(torch.nn.functional.embedding_bag)
 
 
@@ -38,10 +38,10 @@ class Forest(Resizable):
         super().__init__()
         # Fold f is held out by groves[f]; equally, grove g holds out the folds that name it.
         self.groves = (np.arange(folds)[:, None] - np.arange(max(folds // 4, 1))) % folds
-        self.register_buffer("roots", torch.zeros(folds, TREES, dtype=torch.int32))
-        self.register_buffer("columns", torch.zeros(0, dtype=torch.int32))
+        self.register_buffer("roots", torch.zeros(folds, 0, dtype=torch.long))
+        self.register_buffer("columns", torch.zeros(0, dtype=torch.long))
         self.register_buffer("thresholds", torch.zeros(0))
-        self.register_buffer("branches", torch.zeros(0, 2, dtype=torch.int32))
+        self.register_buffer("branches", torch.zeros(0, 2, dtype=torch.long))
         self.register_buffer("shares", torch.zeros(0, num_classes))
         self.register_buffer("floor", torch.zeros(num_classes))
 
@@ -58,7 +58,9 @@ class Forest(Resizable):
             pools.append(reduce(lambda a, b: a[np.isin(a, b, kind="table")], own))
         seeds = [fit.next_seed() for _ in pools]
         with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-            grown = list(threads.map(partial(grow_trees, rows), pools, seeds))
+            grown = list(
+                threads.map(partial(grow_trees, rows, grove_size(rows, pools[0])), pools, seeds)
+            )
         self._store([tree for grove in grown for tree in grove])
         gains = np.array([importances(grove, rows.x.shape[1]) for grove in grown])
         # Keeps the logarithm finite where no tree saw the class.
@@ -81,32 +83,11 @@ class Forest(Resizable):
 
     def _shares(self, x: Tensor, roots: Tensor) -> Tensor:
         """The mean class shares of the leaves that rows reach in each grove, ``(G, N, C)``."""
-        cells, branches, (rows, width) = x.flatten(), self.branches.flatten(), x.shape
-        nodes = roots.reshape(-1, 1).expand(-1, rows).flatten()
-        starts = torch.arange(rows, dtype=torch.int32, device=x.device) * width
-        starts = starts.repeat(roots.numel())
-
-        def descend(nodes: Tensor, starts: Tensor, levels: int) -> Tensor:
-            for _ in range(levels):
-                values = cells.index_select(0, self.columns.index_select(0, nodes).add_(starts))
-                right = values.gt_(self.thresholds.index_select(0, nodes)).int()
-                nodes = branches.index_select(0, right.add_(nodes, alpha=2))
-            return nodes
-
-        if torch.compiler.is_compiling():  # a graph cannot stop when the last row is at a leaf
-            leaves = descend(nodes, starts, MAX_DEPTH)
-        else:
-            leaves, walkers = nodes.clone(), torch.arange(len(nodes), device=x.device)
-            while len(nodes):
-                nodes = descend(nodes, starts, _LEVELS_AT_ONCE)
-                leaves.scatter_(0, walkers, nodes)
-                going = (nodes >= len(self.shares)).nonzero()[:, 0]
-                nodes, starts, walkers = (
-                    t.index_select(0, going) for t in (nodes, starts, walkers)
-                )
-        bags = leaves.view(*roots.shape, rows).mT.flatten(0, 1)
+        nodes = Nodes(self.columns, self.thresholds, self.branches.flatten(), len(self.shares))
+        leaves = find_leaves(nodes, roots.flatten(), x)
+        bags = leaves.view(*roots.shape, x.shape[0]).mT.flatten(0, 1)
         shares = _embedding_bag(bags, self.shares, mode="mean")
-        return shares.unflatten(0, (len(roots), rows))
+        return shares.unflatten(0, (len(roots), x.shape[0]))
 
     def _store(self, trees: list[Tree]) -> None:
         sizes = [len(tree.columns) for tree in trees]
@@ -118,7 +99,7 @@ class Forest(Resizable):
         order = np.argsort(~is_leaf, kind="stable")
         number = order.argsort()
         self.assign(
-            roots=number[roots].reshape(self.roots.shape),
+            roots=number[roots].reshape(len(self.roots), -1),
             columns=columns[order],
             thresholds=thresholds[order],
             branches=number[branches[order]],

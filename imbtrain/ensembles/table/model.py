@@ -1,5 +1,8 @@
 """The default model for tables."""
 
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
 import torch
 from torch import Tensor
 
@@ -11,11 +14,13 @@ from imbtrain.ensembles.schedule import MAX_STEPS, Schedule
 from imbtrain.ensembles.table.forest import Forest
 from imbtrain.ensembles.table.networks import TableNetworks
 from imbtrain.samplers import BalancedSampler
-from imbtrain.training.rows import Features
+from imbtrain.training.rows import Features, chunk_rows
 
 _POWER = 0.5  # classes are drawn by the square roots of their sizes
 _SAMPLE_ROWS = 4096
-_LARGE = 50_000  # rows
+_MOST_LOGITS = 3 * 10**8  # that one network computes in training
+_LOGITS_AT_ONCE = 2**17
+_LARGE, _PLENTY = 50_000, 1000  # rows in all, and of one class
 
 
 class TableModel(Ensemble):
@@ -73,11 +78,20 @@ class TableModel(Ensemble):
         )
         batch_size = self.batch_size or (256 if len(rows) >= _LARGE else 128)
         # Gains can trickle on for very long, so a table gets steps in proportion to its size.
-        max_steps = min(max(16 * len(rows) // batch_size, 1000), MAX_STEPS)
+        drawn = min(16 * len(rows), _MOST_LOGITS // rows.num_classes)
+        max_steps = min(max(drawn // batch_size, 1000), MAX_STEPS)
         schedule = Schedule(self.steps, batch_size, lr=0.03, weight_decay=0.02, max_steps=max_steps)
         draws = [fit.balanced_draws(pool, _POWER) for pool in fit.pools]
         network_logits = networks.fit(fit, draws, schedule)[0]
         return self.blend.fit(torch.stack([network_logits, tree_logits]), fit)
+
+    def _in_parts(self, x: Tensor) -> list[Tensor]:
+        size = chunk_rows(x, min(_LOGITS_AT_ONCE // self.num_classes + 1, 2048))
+        if len(x) <= size or not x.is_cpu or torch.is_grad_enabled() or torch.get_num_threads() < 2:
+            return super()._in_parts(x)
+        # The trees are walked on one core, so two parts take turns at them and at the networks.
+        with ThreadPoolExecutor(2) as threads:
+            return list(threads.map(torch.no_grad()(self._log_probabilities), x.split(size)))
 
     def _fold_logits(self, x: Tensor) -> Tensor:
         self._check_width(x)
@@ -89,3 +103,8 @@ class TableModel(Ensemble):
                 f"x has rows of shape {tuple(x.shape[1:])}, but in_features={self.in_features}. "
                 "Pass that many columns."
             )
+
+
+def enough_folds(counts: Sequence[int]) -> int:
+    """For classes of these sizes. With plenty of every class, four score as well as eight."""
+    return 4 if sum(counts) >= 2 * _LARGE and min(counts) >= _PLENTY else 8

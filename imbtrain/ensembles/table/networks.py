@@ -17,6 +17,7 @@ _BIN_PACE, _GATE_PACE = 3 / COUNT**0.5, 2.0
 _IMPORTANCE_FLOOR, _IMPORTANCE_POWER = 0.05, 0.75
 # A rare sparse column is seldom corrected, so it must not start out with a strong opinion.
 _SPARSE_START = 0.1
+_BROAD = 8  # columns in use, from which on the noise is at its full strength
 
 
 class TableNetworks(Resizable):
@@ -104,7 +105,7 @@ class TableNetworks(Resizable):
     def _read(self, x: Tensor, gates: Tensor) -> Tensor:
         x = (x - self.centre).div_(self.spread)
         if self.training:  # members hold different rows, so one draw serves them all
-            x += torch.randn_like(x[0]) * self.noise
+            x.addcmul_(torch.randn_like(x[0]) * self.noise, _breadth(gates.detach()))
         hidden = torch.baddbmm(self.first_bias, x, self.direct * gates)
         binned = self.binned * gates.gather(1, self.bins.columns)[..., None]
         return torch.baddbmm(hidden, self.bins(x), binned.flatten(1, 2), alpha=_BIN_PACE)
@@ -118,3 +119,16 @@ class TableNetworks(Resizable):
             cells, self.direct.flatten(0, 1), starts, mode="sum", per_sample_weights=values
         )
         return sums.unflatten(0, (size, rows)) + self.first_bias
+
+
+def _breadth(gates: Tensor) -> Tensor:
+    """From 0 to 1, how many columns each member relies on, ``(M, 1, 1)``.
+
+    Noise keeps a network from memorising rows by many columns. Where a few columns decide, it would
+    only blur their rule.
+    """
+    squares = gates.float().square()
+    used = squares.sum(1, keepdim=True).square() / squares.square().sum(1, keepdim=True).clamp_min(
+        1e-30
+    )
+    return (used / _BROAD).clamp_max(1).to(gates)

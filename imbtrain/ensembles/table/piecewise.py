@@ -44,9 +44,9 @@ class PiecewiseLinear(Resizable):
 
     def forward(self, x: Tensor) -> Tensor:
         """From ``(M, B, D)`` to centred ramps, ``(M, B, J * COUNT)``."""
-        # With rows last, each of these passes runs along memory.
+        # With rows last, each of these passes runs along memory. addcmul would not be vectorised.
         values = x.mT.gather(1, self.columns.expand(-1, -1, x.shape[1]))[:, :, None]
-        ramps = torch.addcmul(self.shifts, values, self.slopes).clamp_(0, 1).sub_(self.means)
+        ramps = (values * self.slopes).add_(self.shifts).clamp_(0, 1).sub_(self.means)
         return ramps.flatten(1, 2).mT
 
 

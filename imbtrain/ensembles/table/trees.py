@@ -11,7 +11,10 @@ from torch import Tensor
 
 from imbtrain.training.rows import Features, Index, Rows
 
-TREES = 20  # in a grove
+# A grove has fewer trees the larger its sample, as each tree is steadier then.
+_MOST_TREES, _LEAST_TREES, _ROWS_TIMES_TREES = 20, 6, 400_000
+_CLASSES_TIMES_TREES = 2000  # each leaf holds a share for every class
+_SMALL = 12_000  # rows
 _MAX_LEAVES, MAX_DEPTH = 512, 64
 # Each grove has its own sample of a large class, which bounds the time that growing takes.
 # It must be ample: the few common rows that look rare decide precision.
@@ -38,18 +41,38 @@ class Tree(NamedTuple):
     gains: NDArray
 
 
-def grow_trees(rows: Rows, pool: Index, seed: int) -> list[Tree]:
-    """Trees that learn from the rows of ``pool``."""
+def grove_size(rows: Rows, pool: Index) -> int:
+    """How many trees to grow on a pool such as this one."""
+    sample = int(rows.counts(pool).clamp_max(_sample_limit(rows)).sum())
+    count = min(max(_ROWS_TIMES_TREES // sample, _LEAST_TREES), _MOST_TREES)
+    return min(count, max(_CLASSES_TIMES_TREES // rows.num_classes, 2))
+
+
+def _sample_limit(rows: Rows) -> int:
+    return max(_ROWS // rows.num_classes, _LEAST_ROWS)
+
+
+def _tries(rows: int, width: int) -> int:
+    """How many random cuts a split chooses from. More find sharp edges, and take longer."""
+    wanted = 2 * width if rows <= _SMALL else max(min(width, 16), width // 2)
+    return min(wanted, max(32, math.isqrt(width)))
+
+
+def grow_trees(rows: Rows, count: int, pool: Index, seed: int) -> list[Tree]:
+    """``count`` trees that learn from the rows of ``pool``."""
     from sklearn.ensemble import ExtraTreesClassifier  # predicting needs no scikit-learn
 
-    kept = pool[rows.thinned(pool, max(_ROWS // rows.num_classes, _LEAST_ROWS), seed)[0]]
+    kept = pool[rows.thinned(pool, _sample_limit(rows), seed)[0]]
     (x, zoom), width = _magnified(rows.x[kept]), rows.x.shape[1]
+    tries = _tries(len(kept), width)
     if not isinstance(x, Tensor):  # scikit-learn's trees take only narrow indices
         x = csr_array((x.data, x.indices.astype(np.int32), x.indptr.astype(np.int32)), x.shape)
+    elif tries > width:  # it cuts each column once
+        x = x.repeat(1, 2)
     grown = ExtraTreesClassifier(
-        TREES,
+        count,
         criterion="entropy",
-        max_features=min(math.ceil(width / 2), max(32, math.isqrt(width))),
+        max_features=min(tries, x.shape[1]),
         max_leaf_nodes=_MAX_LEAVES,
         max_depth=MAX_DEPTH,
         random_state=seed % 2**32,
@@ -61,7 +84,7 @@ def grow_trees(rows: Rows, pool: Index, seed: int) -> list[Tree]:
         gains = np.where(is_leaf, 0, bits - bits[branches].sum(1) - _CHANCE_BITS).clip(min=0)
         shares = np.zeros((is_leaf.sum(), rows.num_classes), np.float32)
         shares[:, grown.classes_] = nodes.value[is_leaf, 0]
-        columns = nodes.feature.clip(min=0)
+        columns = nodes.feature.clip(min=0) % width
         trees.append(Tree(columns, nodes.threshold / zoom[columns], branches, shares, gains))
     return trees
 

@@ -137,11 +137,14 @@ def _minimise(likelihood: "_Likelihood") -> tuple[Tensor, Tensor]:
     free = torch.ones(len(shares) + 1, dtype=torch.bool, device=shares.device)
     free[shares.argmax()] = False
     free[-1] = likelihood.gain > 1e-9 * likelihood.spread * shares.min()
-    start = 1 if free[-1] else _LEAST_SPREAD
-    scale = (start / likelihood.spread).nan_to_num(posinf=1)
-    point = torch.cat([shares.log(), scale[None]])
-
+    # The logits as they are start nearest, if they beat the shares alone.
+    point = torch.cat([likelihood.centre, shares.new_ones(1)])
     loss, gradient, hessian = likelihood(point)
+    if not (free[-1] and loss < torch.special.entr(shares).sum()):
+        start = 1 if free[-1] else _LEAST_SPREAD
+        scale = (start / likelihood.spread).nan_to_num(posinf=1)
+        point = torch.cat([shares.log(), scale[None]])
+        loss, gradient, hessian = likelihood(point)
     slack = 64 * torch.finfo(loss.dtype).eps
     for _ in range(MAX_STEPS):
         # Far from the optimum the curvature vanishes; this keeps a bias's step near 4 at most.
