@@ -46,12 +46,19 @@ def measure(name, *arguments):
     print_row(name, f"{time.perf_counter() - start:.1f}", f"{usage.ru_maxrss / 1024:.0f}", ap)
 
 
-def fit_and_predict(folder, rows, ending, one_in, *options):
-    table, run = folder / f"{rows}.{ending}", folder / f"run-{rows}"
-    write_table(table, rows, one_in)
-    data = ["--data.path", table, "--data.target", "label", *options]
-    measure(f"`fit`, {rows:,} rows", "fit", *data, "--out", run)
-    measure(f"`predict`, {rows:,} rows", "predict", run, table, "--out", f"{run}.{ending}")
+def fit_and_predict(folder, rows):
+    table, run = folder / f"{rows}.csv", folder / f"run-{rows}"
+    write_table(table, rows, 100)
+    measure(
+        f"`fit`, {rows:,} rows", "fit", "--data.path", table, "--data.target", "label", "--out", run
+    )
+    measure(f"`predict`, {rows:,} rows", "predict", run, table, "--out", f"{run}.csv")
+
+
+def large_file(folder, rows):
+    write_table(table := folder / f"{rows}.parquet", rows, 10_000)
+    data = ["--data.path", table, "--data.target", "label", "--data.stream", "true"]
+    measure(f"`fit`, {rows:,} rows", "fit", *data, "--out", folder / f"run-{rows}")
 
 
 def sorted_file(folder, rows):
@@ -83,10 +90,10 @@ if __name__ == "__main__":
         folder = Path(name)
         if options.part == "sizes":
             for rows in options.rows or (100_000, 1_000_000):
-                fit_and_predict(folder, rows, "csv", 100)
+                fit_and_predict(folder, rows)
         elif options.part == "stream":
-            for rows in options.rows or (5_000_000, 50_000_000):
-                fit_and_predict(folder, rows, "parquet", 10_000, "--data.stream", "true")
+            for rows in options.rows or [50_000_000]:
+                large_file(folder, rows)
         elif options.part == "sorted":
             sorted_file(folder, *options.rows or [5_000_000])
         elif options.part == "compare":

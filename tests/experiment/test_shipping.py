@@ -201,9 +201,10 @@ def test_a_row_alone_is_encoded_as_it_is_among_others(typed):
 
 
 def test_weights_mix_each_class_and_the_true_rate_mixes_the_classes():
-    frame = payments(8000).assign(w=lambda rows: np.where(rows.shop == "web", 5.0, 1.0))
+    rows = payments(24_000).assign(w=lambda rows: np.where(rows.shop == "web", 5.0, 1.0))
+    known, frame = rows[:8000], rows[8000:]
     data = {"target": "label", "weight": "w", "true_rate": 0.02, "drop": ["ref"]}
-    run = fitted(frame, data=data, ensemble={"folds": 4})
+    run = fitted(known, data=data, ensemble={"folds": 4})
     is_fraud = frame.label == "fraud"
     weights = frame.w / frame.w.groupby(is_fraud).transform("sum") * np.where(is_fraud, 0.02, 0.98)
     assert run.predict(frame).p_fraud @ weights == pytest.approx(0.02, rel=0.1)
