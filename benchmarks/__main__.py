@@ -30,6 +30,7 @@ RUNS = {
     "embedding_quality": ["--results {results}"],
     "fine_tuning": ["--results {results}"],
     "embedding_cost": [""],
+    "content": [""],
     "losses": ["speed", "step", "rare"],
     "decisions": ["calibration", "floor", "coverage", "speed", "metrics"],
     "ensembles": ["speed", "scores"],

@@ -27,6 +27,7 @@ from .decision import RecallFloor as RecallFloor
 from .embedding import EmbeddingLoss as EmbeddingLoss
 from .ensembles import AdaOUBoost as AdaOUBoost
 from .ensembles import Bagging as Bagging
+from .ensembles import EmbeddingHead as EmbeddingHead
 from .ensembles import RUSBoost as RUSBoost
 from .ensembles import Stacking as Stacking
 from .ensembles import TableModel as TableModel

@@ -22,6 +22,20 @@ def is_limited(device: torch.device | str) -> bool:
     return torch.device(device).type == "mps"
 
 
+def best_device() -> torch.device:
+    """A GPU, if there is one."""
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    return torch.device("mps") if torch.backends.mps.is_available() else CPU
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Whether it has units for bfloat16. Elsewhere torch imitates them, slowly."""
+    if device.type == "cuda":
+        return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
 def widest_float(device: torch.device | str) -> torch.dtype:
     """float64, where ``device`` has it."""
     return torch.float32 if is_limited(device) else torch.float64

@@ -17,6 +17,11 @@ GPUS = [
 ]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["IMBTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 def _use(name):
     if name.startswith("pretend"):
         with pretend(name.split()[1]) as mode:

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import json
 import os
 import re
 import sys
@@ -22,6 +23,7 @@ from imbtrain.experiment.yaml_text import ConfigError, load_yaml, read_config
 _COMPONENT_HELP = """A part is a name or a class path, and its keys are its constructor's arguments:
 --sampler UnderSampler --sampler.ratio 0.1, or in YAML, sampler: {use: UnderSampler, ratio: 0.1}."""
 
+_SWITCHES = ("--overwrite", "--finetune", "--show_mistakes", "--data.skip_broken")
 # A name such as x[0] in a list, which YAML takes only in quotes.
 _PLACE = re.compile(r"""([\[,] *)([^][,'"]+\[\d+\])""")
 
@@ -116,6 +118,11 @@ def _parser() -> ArgumentParser:
         action="store_true",
         help="Go on although the model was trained on some of the rows.",
     )
+    evaluate.add_argument(
+        "--show_mistakes",
+        action="store_true",
+        help="Put the worst mistakes' texts or thumbnails in the report.",
+    )
     description = "Save a run with new costs, another rule or a new base rate."
     revise = command("revise", description, "run [path] --out FOLDER [options]")
     revise.add_argument("--out", required=True, help="The new run's folder.")
@@ -124,7 +131,7 @@ def _parser() -> ArgumentParser:
         if own is revise:
             own.add_argument("path", nargs="?", help="The rows to estimate the base rate from.")
         else:
-            own.add_argument("path", help="The table.")
+            own.add_argument("path", help="The table, or a folder of images.")
         own.add_argument("--overwrite", action="store_true", help="Replace an earlier output.")
         own.add_argument(
             "--trust", action="store_true", help="Let the run import your own classes."
@@ -140,7 +147,7 @@ def _parser() -> ArgumentParser:
 
 
 def _spelled_out(arguments: list[str]) -> list[str]:
-    """Spell out the short forms: a part's bare name, a list of one, and a bare ``--overwrite``.
+    """Spell out the short forms: a part's bare name, a list of one, and a bare switch.
 
     The name becomes a mapping, which a flag such as ``--sampler.ratio`` can then add to.
     """
@@ -150,12 +157,18 @@ def _spelled_out(arguments: list[str]) -> list[str]:
     words = [w for a in arguments for w in (a.split("=", 1) if a.split("=")[0] in flags else [a])]
     spelled = []
     for before, word in pairwise(["", *words, "--"]):
-        if before == "--overwrite" and word.startswith("--") and words[0] in ("fit", "compare"):
+        if (
+            before in _SWITCHES
+            and word.startswith("--")
+            and (before.startswith("--data") or words[0] in ("fit", "compare"))
+        ):
             spelled.append("true")
         if before == "--config":  # jsonargparse would read it in the system's encoding
             word = read_config(word)
         if before in lists and not word.startswith("{"):
             word = _PLACE.sub(r'\1"\2"', word if word.startswith("[") else f"[{word}]")
+        if before == "--encoder" and word != "null" and not word.startswith("{"):
+            word = json.dumps({"use": word})
         is_name = before in parts and word.replace(".", "_").isidentifier() and word != "null"
         spelled.append(f"{{use: {word}}}" if is_name else word)
     return spelled[:-1]

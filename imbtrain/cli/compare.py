@@ -9,21 +9,23 @@ from imbtrain.cli.config import CompareConfig, FitConfig
 from imbtrain.cli.fit import bias_and_variance
 from imbtrain.cli.folds import Folds, Trial
 from imbtrain.cli.formats import number, ranged
+from imbtrain.cli.mistakes import worst_mistakes
 from imbtrain.cli.progress import say
 from imbtrain.cli.report import write_report
 from imbtrain.cli.results import described
 from imbtrain.cli.setup import kept_apart, period
 from imbtrain.cli.summary import ranking_grid, show, show_result
 from imbtrain.data.options import DataOptions
+from imbtrain.data.reading.folders import with_folder_roles
 from imbtrain.data.streaming import should_stream
 from imbtrain.data.table import suggest
 from imbtrain.ensembles.base import VALIDATION_OPTIONS
 from imbtrain.experiment.folder import REPORT_FILES, staged
 from imbtrain.experiment.method import Method
-from imbtrain.experiment.resolve import NOT_FOR_ENSEMBLES, resolved
+from imbtrain.experiment.resolve import NOT_FOR_ENSEMBLES, encoder_options, resolved
 from imbtrain.functional.metrics.bootstrap import Interval
 
-METHOD_PARTS = ("loss", "sampler", "resampler", "callbacks", "module", "ensemble")
+METHOD_PARTS = ("loss", "sampler", "resampler", "callbacks", "module", "ensemble", "finetune")
 PLAIN = "plain"
 BUILT_IN: dict[str, dict[str, Any]] = {
     PLAIN: {},
@@ -35,12 +37,14 @@ BUILT_IN: dict[str, dict[str, Any]] = {
     "bagging": {"ensemble": "Bagging", "optimizer": None},
     "table-model": {"ensemble": "TableModel", "network": None, "optimizer": None},
 }
+_FOR_EMBEDDINGS = ["undersampling", "oversampling", "embedding", "cost-sensitive", "head"]
 _OWN_KEYS = ("methods", "folds", "baseline")
 COMPARE_FILES = (*REPORT_FILES, "best.yaml")
 
 
 def compare(config: CompareConfig) -> None:
     """Rank the methods by cost, and write a report and the winner's config."""
+    config.data = with_folder_roles(config.data)
     config.check_table()
     if should_stream(config.data):
         raise ValueError("compare needs a table that fits in memory. Pass a sample of the file.")
@@ -61,7 +65,7 @@ def compare(config: CompareConfig) -> None:
         trials, failures = [], {}
         for name, settings in _methods(config, folds).items():
             try:
-                trials.append(folds.run(name, _configured(config, settings), stage / "work"))
+                trials.append(folds.run(name, _configured(config, settings, folds), stage / "work"))
             except Exception as error:  # one method's fault must not cost the others' results
                 failures[name] = " ".join(str(error).split()) or type(error).__name__
                 say(f"{name} failed: {failures[name]}")
@@ -79,8 +83,10 @@ def compare(config: CompareConfig) -> None:
         totals, verdict = figures["summary"], _verdict(best, by_name, current, folds)
         figures |= verdict | {"summary": f"{verdict['summary']} {totals}", "leader": best.name}
         figures |= {"methods": methods, "failed": failures, "importance": best.importance}
+        figures |= worst_mistakes(best.evaluation, folds.held, config.show_mistakes)
         if config.bias_variance:
-            figures["bias_variance"] = bias_and_variance(best.config, folds.source)
+            source = folds.source.with_encoders(encoder_options(best.config))
+            figures["bias_variance"] = bias_and_variance(best.config, source)
         title = f"Methods on {Path(str(config.data.path)).name}"
         write_report(stage / "result", title, figures, best.evaluation, ranking_grid(methods))
         winner = replace(best.config, bias_variance=0).as_yaml()
@@ -96,6 +102,11 @@ def _methods(config: CompareConfig, folds: Folds) -> dict[str, dict[str, Any]]:
     if list(folds.schema.costs.actions) != folds.schema.classes.names:
         built_in["cost-sensitive"] = {"loss": "ExpectedCostLoss"}  # it alone learns extra actions
     listed = config.methods or list(built_in)
+    if contents := folds.schema.encoder.contents.kinds:
+        built_in["head"] = BUILT_IN["table-model"] | {"ensemble": "EmbeddingHead"}
+        listed = config.methods or _FOR_EMBEDDINGS
+    if config.show_mistakes and not contents:
+        raise ValueError("show_mistakes is for text and images, and there are none. Leave it out.")
     chosen = {PLAIN: None} | (dict.fromkeys(listed) if isinstance(listed, list) else listed)
     own = {part: getattr(config, part) for part in config.named(*METHOD_PARTS)}
     methods = {}
@@ -109,7 +120,7 @@ def _methods(config: CompareConfig, folds: Folds) -> dict[str, dict[str, Any]]:
     return methods
 
 
-def _configured(config: CompareConfig, settings: dict[str, Any]) -> FitConfig:
+def _configured(config: CompareConfig, settings: dict[str, Any], folds: Folds) -> FitConfig:
     shared = {k: v for k, v in vars(config).items() if k not in (*_OWN_KEYS, *METHOD_PARTS)}
     method = FitConfig(**shared | settings)
     if not method.named("network", *METHOD_PARTS):
@@ -124,7 +135,7 @@ def _configured(config: CompareConfig, settings: dict[str, Any]) -> FitConfig:
         method.patience = settings.get("patience", Method.patience)
         trainer = {k: v for k, v in (method.trainer or {}).items() if k not in VALIDATION_OPTIONS}
         method.trainer = settings.get("trainer", trainer)
-    return resolved(method, method.data)
+    return resolved(method, method.data, embeds=bool(folds.schema.encoder.contents.kinds))
 
 
 def _split(folds: Folds) -> str:

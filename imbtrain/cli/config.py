@@ -24,6 +24,7 @@ class Experiment(Method):
         overwrite: Replace an earlier result in that folder.
         refit: After the test, train on the test rows too. By default true, but for one network.
         bias_variance: Retrain this many times to split the error into bias and variance.
+        show_mistakes: Put the worst mistakes' texts or thumbnails in the report.
     """
 
     data: DataOptions = field(default_factory=DataOptions)
@@ -33,6 +34,7 @@ class Experiment(Method):
     overwrite: bool = False
     refit: bool | None = None
     bias_variance: int = 0
+    show_mistakes: bool = False
 
     def as_yaml(self) -> str:
         return dump_yaml(self, self.data, self.costs, self.seed)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from imbtrain.cli.config import Experiment, FitConfig
 from imbtrain.cli.formats import percent
+from imbtrain.cli.mistakes import worst_mistakes
 from imbtrain.cli.progress import say
 from imbtrain.cli.report import write_report
 from imbtrain.cli.results import described
@@ -21,6 +22,7 @@ from imbtrain.cli.setup import split_of
 from imbtrain.cli.show_steps import ShowSteps
 from imbtrain.cli.summary import Figures, show_result
 from imbtrain.data.options import changed
+from imbtrain.data.reading.folders import with_folder_roles
 from imbtrain.data.source import Source
 from imbtrain.data.splits import Splits
 from imbtrain.data.streaming import StreamSource, should_stream
@@ -30,7 +32,7 @@ from imbtrain.experiment.evaluation.figures import Evaluation
 from imbtrain.experiment.fit import Fit
 from imbtrain.experiment.folder import RUN_FILES, is_first_process, staged
 from imbtrain.experiment.own_data import fit_on_datamodule
-from imbtrain.experiment.resolve import resolved
+from imbtrain.experiment.resolve import encoder_options, resolved
 from imbtrain.experiment.run import Run
 from imbtrain.experiment.store import write_run
 from imbtrain.seeding import seeded_globally
@@ -41,15 +43,16 @@ Result = tuple[Run, Evaluation | None, Figures]
 
 def fit(config: FitConfig) -> None:
     """Train, score the test rows, save the run and print its result."""
-    data = config.data
+    config.data = data = with_folder_roles(config.data)
     if config.datamodule:
         for name in config.named("bias_variance") + [f"data.{name}" for name in changed(data)]:
             raise ValueError(f"A datamodule brings its own loaders, so leave out {name}.")
     else:
         config.check_table()
     is_large = not config.datamodule and should_stream(data)
-    config = resolved(config, data, tabular=not config.datamodule, is_large=is_large)
-    streamed = is_large and not config.ensemble
+    resolve = partial(resolved, config, data, tabular=not config.datamodule, is_large=is_large)
+    config = resolve()
+    streamed = is_large and not (config.ensemble or config.finetune)
     if config.bias_variance:
         config.check_one_device("bias_variance")
         if streamed or not (data.test_size or data.test_path):
@@ -58,9 +61,16 @@ def fit(config: FitConfig) -> None:
         raise ValueError("refit is for a table, and no network that streams. Leave it out.")
     out = config.output_folder()
     with staged(out, RUN_FILES, config.overwrite) as stage, _resumable(stage, config) as folder:
+        source = None if config.datamodule else _source(config, is_large, streamed)
+        if isinstance(source, Source) and source.found.contents.kinds:
+            config = resolve(embeds=True)
+        elif config.show_mistakes:
+            raise ValueError(
+                "show_mistakes is for text and images, and there are none. Leave it out."
+            )
         training = Fit(config, config.seed, folder, [ShowSteps()])
-        train = _on_datamodule if config.datamodule else partial(_on_table, is_large=is_large)
-        run, evaluation, figures = train(config, training)
+        result = _on_table(config, training, source) if source else _on_datamodule(config, training)
+        run, evaluation, figures = result
         if not is_first_process():
             return
         run.config = config.as_yaml()
@@ -81,12 +91,16 @@ def _on_datamodule(config: FitConfig, training: Fit) -> Result:
     return run, evaluation, described(run, evaluation, None, split, []) if evaluation else {}
 
 
-def _on_table(config: FitConfig, training: Fit, is_large: bool) -> Result:
+def _source(config: FitConfig, is_large: bool, streamed: bool) -> Source | StreamSource:
+    reading = config.data, config.costs, config.seed, encoder_options(config)
+    if not is_large:
+        return Source.read(config.data.path, *reading)
+    return StreamSource(*reading) if streamed else StreamSource(*reading).sampled()
+
+
+def _on_table(config: FitConfig, training: Fit, source: Source | StreamSource) -> Result:
     """Measure a model on test rows, and then train the one to save on those too."""
-    reading, validate = (config.data, config.costs, config.seed), not config.ensemble
-    source = StreamSource(*reading) if is_large else Source.read(config.data.path, *reading)
-    if isinstance(source, StreamSource) and config.ensemble:
-        source = source.sampled()
+    validate = not config.ensemble
     splits = source.splits(validate=validate)
     schema = splits.schema
     for line in (_described(splits), *schema.notes):
@@ -97,6 +111,7 @@ def _on_table(config: FitConfig, training: Fit, is_large: bool) -> Result:
     figures = described(
         run, evaluation, splits.tables.test, split_of(schema, splits.tables), schema.notes
     )
+    figures |= worst_mistakes(evaluation, splits.tables.test, config.show_mistakes)
     del splits  # before the next fit encodes the rows again
     saved = "The measured one."
     if isinstance(source, Source):
@@ -126,7 +141,7 @@ def _resumable(stage: Path, config: Experiment) -> Iterator[Path]:
 
 
 def _described(splits: Splits) -> str:
-    parts = {"training": splits.train, "validation": splits.val, "test": splits.test}
+    parts = {"training": splits.train, "validation": splits.val, "test": splits.tables.test}
     sizes = ", ".join(f"{len(rows):,} {part}" for part, rows in parts.items() if rows)
     names, totals = splits.schema.classes.names, splits.train.totals()
     classes = f"The positive class is {names[1]!r}" if len(names) == 2 else f"{len(names)} classes"
@@ -145,9 +160,9 @@ def bias_and_variance(config: Experiment, source: Source) -> dict[str, Any]:
 
     def probabilities(rows: NDArray[np.intp]) -> Tensor:
         splits = source.split(pool[rows], test, validate=not config.ensemble)
-        assert splits.test
+        assert splits.tables.test
         run = Fit(replace(config, decision=None), config.seed).on(splits)
-        return run.scores(run.logits(splits.test.x))
+        return run.scores(run.table_logits(splits.tables.test.table))
 
     say(f"Retraining {config.bias_variance} times for bias and variance.")
     parts = decompose_error(

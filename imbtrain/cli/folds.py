@@ -24,6 +24,7 @@ from imbtrain.experiment.evaluation.importance import column_importance
 from imbtrain.experiment.evaluation.testing import among, on_rows
 from imbtrain.experiment.fit import Fit
 from imbtrain.experiment.method import Method
+from imbtrain.experiment.resolve import encoder_options
 from imbtrain.experiment.scorer import Decisions, Scorer
 from imbtrain.functional import metrics
 from imbtrain.functional.metrics.bootstrap import Interval, bootstrap
@@ -64,7 +65,9 @@ class Folds:
 
     def __init__(self, config: CompareConfig) -> None:
         data = replace(config.data, test_path=None)
-        self.source = source = Source.read(data.path, data, config.costs, config.seed)
+        self.source = source = Source.read(
+            data.path, data, config.costs, config.seed, encoder_options(config)
+        )
         self.splits, self.seed = source.folds(config.folds), config.seed
         rows = np.concatenate([held for _, held in self.splits])
         self.held, others = source.all.take(rows), np.delete(np.arange(len(source.all)), rows)
@@ -148,7 +151,8 @@ class Folds:
             return run, among(run, self.held, np.arange(len(self.held)), decided)
 
     def _train_fold(self, config: FitConfig, index: int, file: Path) -> None:
-        splits = self.source.split(*self.splits[index], not config.ensemble)
+        source = self.source.with_encoders(encoder_options(config))
+        splits = source.split(*self.splits[index], not config.ensemble)
         assert splits.tables.test
         start = time.perf_counter()
         run = Fit(config, config.seed, file.with_suffix("")).on(splits)

@@ -70,9 +70,11 @@ def evaluate(
     overwrite: bool,
     trust: bool,
     allow_seen: bool,
+    show_mistakes: bool,
 ) -> None:
     """Score a run on the labelled rows of ``path``, and write a report."""
     # matplotlib is slow to import, and predict does not need it.
+    from imbtrain.cli.mistakes import worst_mistakes
     from imbtrain.cli.report import write_report
     from imbtrain.cli.results import described
     from imbtrain.cli.setup import period
@@ -86,6 +88,7 @@ def evaluate(
         )
         split = f"{len(rows):,} rows of {name}{period(loaded.schema, rows)}."
         figures = described(loaded, evaluation, rows, split, notes)
+        figures |= worst_mistakes(evaluation, rows, show_mistakes)
         write_report(stage / "result", f"{Path(run).resolve().name} on {name}", figures, evaluation)
     show_result(figures)
     show(*notes, f"Wrote {folder / 'report.html'}.")

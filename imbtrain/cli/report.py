@@ -25,7 +25,7 @@ def write_report(
     folder: Path, title: str, figures: Figures, evaluation: Evaluation, ranking: Grid | None = None
 ) -> None:
     """``figures`` are those of ``evaluation``, with a ``summary``, ``setup`` and ``notes``."""
-    write_json(folder / "metrics.json", figures)
+    write_json(folder / "metrics.json", {k: v for k, v in figures.items() if k != "previews"})
     schema = evaluation.schema
     page = Environment(
         loader=PackageLoader("imbtrain.cli", "."), autoescape=True, undefined=StrictUndefined

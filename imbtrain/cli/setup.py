@@ -19,6 +19,10 @@ def setup_of(run: Scorer, split: str) -> dict[str, str]:
     facts = {"Costs": _costs(schema), "Decisions": _rule(run), "Test rows": split}
     if names := list(schema.encoder.places()):
         facts["Columns used"] = f"{len(names):,}: {listed(names, 30)}."
+    for kind, own in schema.encoder.contents.embedders.items():
+        revision = f" at revision {own.revision[:12]}" * bool(own.revision)
+        state = "fine-tuned" if own.factors else "frozen"
+        facts[f"Encoder of {kind}s"] = f"{own.name}{revision}, {state}."
     by_reason: dict[str, list[str]] = {}
     for name, reason in schema.left_out.items():
         by_reason.setdefault(reason, []).append(name)

@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.utils.data import Sampler
 
 from imbtrain.batches import WeightedBatch
+from imbtrain.data.content.choice import EncoderOptions
 from imbtrain.data.options import CostOptions, DataOptions, Name
+from imbtrain.data.reading.folders import with_folder_roles
 from imbtrain.data.reading.frames import TableLike
 from imbtrain.data.source import Source
 from imbtrain.data.streaming import StreamSource, should_stream
@@ -27,7 +29,8 @@ class TableDataModule(LightningDataModule):
     the rows any, which ``Classifier`` and ``Calibrate`` then use.
 
     Args:
-        path: A pandas or Polars DataFrame, or the path of a file.
+        path: A pandas or Polars DataFrame, or the path of a file or of a folder of images.
+        encoder: The frozen one that embeds text or images, as in a config.
         sampler: From the training labels ``(N,)`` to a sampler, such as ``UnderSampler`` itself.
             It may read ``train.x``. Blends and importance weights reach the batches.
         costs: Costs by name, which end up in ``train.costs``, ``val.costs`` and ``test.costs``.
@@ -52,7 +55,7 @@ class TableDataModule(LightningDataModule):
     def __init__(
         self,
         path: TableLike,
-        target: Name,
+        target: Name | None = None,
         *,
         sampler: Callable[[Tensor], Sampler[Any]] | None = None,
         costs: CostOptions | None = None,
@@ -81,6 +84,10 @@ class TableDataModule(LightningDataModule):
         timezone: str | None = None,
         exact_labels: bool | None = None,
         independent: bool = False,
+        text: Sequence[Name] | Name = (),
+        image: Sequence[Name] | Name = (),
+        skip_broken: bool = False,
+        encoder: str | Mapping[str, Any] | None = None,
     ) -> None:
         given = {k: v for k, v in locals().items() if k in DataOptions.__dataclass_fields__}
         super().__init__()
@@ -90,13 +97,16 @@ class TableDataModule(LightningDataModule):
                 "to Calibrate."
             )
         given["path"] = fspath(path) if isinstance(path, str | PathLike) else None
-        self.options = options = DataOptions(**given)
+        self.options = options = with_folder_roles(DataOptions(**given))
+        if options.target is None:
+            raise ValueError("target is not set. Name the column of labels.")
+        encoders = EncoderOptions.of(encoder, None)
         self.sampler, self._stream, costs = sampler, None, costs or CostOptions()
         if stream and should_stream(options):
             if sampler is not None:
                 raise ValueError("A streamed file balances itself. Leave out sampler or stream.")
-            self._stream = StreamSource(options, costs, seed)
-        splits = (self._stream or Source.read(path, options, costs, seed)).splits()
+            self._stream = StreamSource(options, costs, seed, encoders)
+        splits = (self._stream or Source.read(path, options, costs, seed, encoders)).splits()
         assert splits.val
         self.schema, self.train, self.val = splits.schema, splits.train, splits.val
         self.test, self.classes = splits.test, self.schema.classes.names

@@ -26,7 +26,8 @@ def held_out_gaps(encoder: Encoder, train: Table, held: Table) -> dict[str, floa
         else:
             unknown = feature.is_unknown(feature.values(held))
         gaps[feature.name] = float(unknown.mean())
-    return gaps
+    contents = encoder.contents
+    return gaps | {name: contents.items(held, name).gaps / len(held) for name in contents.kinds}
 
 
 def drifted(usual: dict[str, float], unknown: Counter[str], rows: int) -> list[str]:

@@ -12,6 +12,7 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
+from imbtrain.data.content.contents import Contents
 from imbtrain.data.feature import Feature, encode_measures
 from imbtrain.data.id_rates import IdRates, Target
 from imbtrain.data.kinds import MAX_LEVELS, fit_column, fit_time, holds_codes
@@ -29,13 +30,15 @@ class Encoder:
     """The features of a table, or the used columns of a sparse file with a scale for each.
 
     Attributes:
-        rates: For the features with too many values to one-hot. They come last in a row.
+        rates: For the features with too many values to one-hot. They follow the features.
+        contents: The columns of text or images, whose embeddings come last in a row.
     """
 
     features: list[Feature] = field(default_factory=list)
     sparse_columns: list[int] = field(default_factory=list)
     sparse_scales: list[float] = field(default_factory=list)
     rates: dict[str, IdRates] = field(default_factory=dict, compare=False)
+    contents: Contents = field(default_factory=Contents)
 
     @classmethod
     def fit(
@@ -75,11 +78,12 @@ class Encoder:
 
     def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """What suits JSON, and the tables that do not."""
-        tensors = {}
+        contents, tensors = self.contents.state()
         for index, rates in enumerate(self.rates.values()):
             tensors[f"rates.{index}.hashes"] = torch.from_numpy(rates.hashes.view(np.int64))
             tensors[f"rates.{index}.table"] = torch.from_numpy(rates.table)
-        return asdict(replace(self, rates={})) | {"rates": list(self.rates)}, tensors
+        plain = asdict(replace(self, rates={}, contents=Contents()))
+        return plain | {"rates": list(self.rates), "contents": contents}, tensors
 
     @classmethod
     def from_state(cls, state: dict[str, Any], tensors: dict[str, Tensor]) -> "Encoder":
@@ -90,10 +94,16 @@ class Encoder:
                 tensors.pop(f"rates.{index}.{part}").numpy() for part in ("hashes", "table")
             )
             rates[name] = IdRates(hashes.view(np.uint64).copy(), table.copy())
-        return cls(features, state["sparse_columns"], state["sparse_scales"], rates)
+        contents = Contents.from_state(state["contents"], tensors)
+        return cls(features, state["sparse_columns"], state["sparse_scales"], rates, contents)
 
     @property
     def width(self) -> int:
+        return self.table_width + sum(self.contents.widths.values())
+
+    @property
+    def table_width(self) -> int:
+        """The places in a row before any embeddings."""
         rates = sum(own.width for own in self.rates.values())
         return len(self.sparse_columns) + sum(feature.width for feature in self.features) + rates
 
@@ -103,6 +113,7 @@ class Encoder:
             vector_of(feature.name) for feature in self.features for _ in range(feature.width)
         ]
         owners += [vector_of(name) for name, own in self.rates.items() for _ in range(own.width)]
+        owners += [name for name, width in self.contents.widths.items() for _ in range(width)]
         places: dict[str, list[int]] = {}
         for place, name in enumerate(owners):
             places.setdefault(name, []).append(place)
@@ -131,7 +142,7 @@ class Encoder:
         """
         if self.sparse_columns:
             return self._encode_sparse(table)
-        matrix = np.zeros((len(table), self.width), np.float32, order="F")  # filled by column
+        matrix = np.zeros((len(table), self.table_width), np.float32, order="F")  # filled by column
         *starts, start = accumulate((feature.width for feature in self.features), initial=0)
         measures, gaps = [], {}
         for feature, own in zip(self.features, starts, strict=True):
@@ -153,13 +164,17 @@ class Encoder:
                 matrix[:, start : (start := start + rates.width)] = values
                 if feature.is_category:
                     gaps[feature.name] = int((~is_known | column.is_missing).sum())
+        if self.contents.kinds:
+            matrix, own = np.zeros((len(table), self.width), np.float32), matrix
+            matrix[:, :start] = own
+            gaps |= self.contents.encode(table, matrix[:, start:])
         if unknown is not None:
             unknown.update(gaps)
         return torch.from_numpy(matrix).contiguous()
 
     def parts(self, table: Table) -> Iterator[Table]:
         """``table`` in parts that take bounded memory once they are encoded."""
-        return table.chunks(4 * CHUNK_CELLS // (self.width if self.features else 1))
+        return table.chunks(4 * CHUNK_CELLS // (1 if self.sparse_columns else max(self.width, 1)))
 
     def with_numbers_read(self, table: Table) -> Table:
         """``table`` with its numbers no longer as text, so that they are parsed only once."""

@@ -7,12 +7,14 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from imbtrain.data.content.items import Kind, kind_of
 from imbtrain.data.feature import Feature
 from imbtrain.data.id_rates import Target
 from imbtrain.data.table import Table
 from imbtrain.data.values import Column
 
 MAX_LEVELS = 64
+CONTENTS: dict[Kind, str] = {"text": "free text", "image": "the paths of images"}
 SPLIT_TIME = "the time that rows are split by"
 ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid)$)|[a-z]I[dD]$|^index$")
 _INDEX_NAME = re.compile(r"__index_level_\d+__|Unnamed: \d+(\.\d+)?")
@@ -24,11 +26,22 @@ def fit_column(
 ) -> Feature | str:
     """A column's encoding, or the reason to leave it out."""
     column = table.column(name, "a feature")
-    if keep and not categorical and _is_free_text(column):
+    found = _fit_values(table, column, categorical, keep, target)
+    is_measure = isinstance(found, Feature) and not found.is_category
+    if categorical or is_measure or not (kind := kind_of(column)):
+        return found
+    if keep:
         raise ValueError(
-            f"data.keep lists {name!r}, which holds free text that no model here can read. Drop "
-            "it, replace it by its embedding, or list it in data.categorical."
+            f"data.keep lists {name!r}, which holds {CONTENTS[kind]}. List it in data.{kind} "
+            "instead, or in data.categorical."
         )
+    return CONTENTS[kind]
+
+
+def _fit_values(
+    table: Table, column: Column, categorical: bool, keep: bool, target: Target | None
+) -> Feature | str:
+    name = column.name
     if _INDEX_NAME.fullmatch(name) and not keep:
         return "unnamed, such as a row index"
     if categorical or (ID_NAME.search(name) and not keep):
@@ -79,20 +92,11 @@ def _fit_category(column: Column, keep: bool, target: Target | None) -> Feature 
     has_gaps = bool(column.keys.isna().any())
     if len(counts) + has_gaps < 2:
         return "constant"
-    if not keep and len(counts) > max(_FEW_VALUES, counts.sum() / 2):
-        is_useful = target and not _is_free_text(column) and target.tells_of(column.hashes)
-        if not is_useful:
-            return "an identifier or free text"
+    seldom_repeats = len(counts) > max(_FEW_VALUES, counts.sum() / 2)
+    if seldom_repeats and not keep and not (target and target.tells_of(column.hashes)):
+        return "an identifier or free text"
     levels = counts.index[: MAX_LEVELS + 1].tolist()  # the commonest first, for the encoder to cut
     return Feature(column.name, "category", marks_missing=has_gaps, levels=levels)
-
-
-def _is_free_text(column: Column) -> bool:
-    if column.holds_numbers or column.looks_like_dates():
-        return False
-    texts = column.keys.cat.categories
-    seldom_repeats = len(texts) > max(_FEW_VALUES, column.keys.count() / 2)
-    return seldom_repeats and bool(np.median(texts.str.count(" ")) >= 2)
 
 
 def _varies(values: NDArray[np.float64]) -> bool:

@@ -42,6 +42,13 @@ class Labelled:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def without(self, is_dropped: NDArray[np.bool_]) -> "Labelled":
+        return (
+            replace(self.take(np.flatnonzero(~is_dropped)), left_out=self.left_out)
+            if is_dropped.any()
+            else self
+        )
+
     def take(self, rows: NDArray[np.intp]) -> "Labelled":
         parts = {n: part[rows] for n in _PER_ROW if (part := getattr(self, n)) is not None}
         return Labelled(self.table.take(rows), **parts)

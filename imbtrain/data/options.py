@@ -10,7 +10,7 @@ from imbtrain.docstrings import fill_args
 Name = str | int | bool  # YAML reads a name such as 1 or true as a number or a boolean
 Cost = float | str
 TrueRate = float | dict[Name, float]
-LISTS = {"missing", "keep", "drop", "categorical"}  # for these, one value needs no brackets
+LISTS = {"missing", "keep", "drop", "categorical", "text", "image"}  # one needs no brackets
 _known_zones = cache(available_timezones)  # it walks the disk, and each predict builds options
 
 
@@ -32,6 +32,7 @@ class FileOptions:
         timezone: The zone of times that name none, such as Europe/Berlin.
         sheet: A workbook's sheet.
         missing: Further spellings of a missing value, such as -999.
+        skip_broken: Leave out the rows whose image is missing, broken or too large.
     """
 
     encoding: str = "utf-8-sig"
@@ -41,6 +42,7 @@ class FileOptions:
     sheet: Name | None = None
     missing: list[Name | float] = field(default_factory=list)
     timezone: str | None = field(default=None, kw_only=True)
+    skip_broken: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.timezone is not None and self.timezone not in _known_zones():
@@ -58,7 +60,8 @@ class DataOptions(FileOptions):
     """The table, the roles of its columns, and how it is split.
 
     Args:
-        path: A CSV, TSV, Parquet, xlsx, ARFF, npz or svmlight file, or a folder of Parquet.
+        path: A CSV, TSV, Parquet, xlsx, ARFF, npz or svmlight file, a folder of Parquet, or a
+            folder with a subfolder of images for each class.
         target: The column of class labels.
         positive: The class to find, against all others. By default the rarer of two.
         keep: Columns to use as features although they look like costs, identifiers or leaks.
@@ -77,6 +80,8 @@ class DataOptions(FileOptions):
         stream: Train from Parquet without loading it. By default, fit does above 1 GB in memory.
         independent: Keep no copies or ids together, since every row is an event of its own.
         exact_labels: Whether labels such as a and A, or 038 and 38, are different classes.
+        text: Columns of free text. One that is the only feature needs no naming.
+        image: Columns of paths to images, from the table's folder or the current one.
 
     Example:
         >>> DataOptions(target="label", drop="comment").drop
@@ -102,6 +107,8 @@ class DataOptions(FileOptions):
     stream: bool | None = None
     exact_labels: bool | None = None
     independent: bool = False
+    text: list[Name] = field(default_factory=list)
+    image: list[Name] = field(default_factory=list)
 
     @property
     def paths(self) -> list[str]:

@@ -13,7 +13,8 @@ from imbtrain.data.classes import Classes
 from imbtrain.data.cost_spec import CostSpec
 from imbtrain.data.encoding import Encoder
 from imbtrain.data.id_rates import Target
-from imbtrain.data.labelled import Labelled
+from imbtrain.data.kinds import CONTENTS
+from imbtrain.data.labelled import Labelled, unlabelled_note
 from imbtrain.data.leaks.copies import find_copies
 from imbtrain.data.leaks.ids import linked
 from imbtrain.data.options import CostOptions, DataOptions, FileOptions, Name
@@ -126,9 +127,11 @@ class Schema:
             labelled.times,
         )
 
-    def read(self, source: TableLike, options: FileOptions) -> Labelled:
-        """The labelled rows of a further table."""
-        return Labelled.of(self.read_table(source, options), self.classes, self.options)
+    def labelled(self, table: Table) -> tuple[Labelled, list[str]]:
+        """The rows of a further table that can be used, and notes on the others."""
+        rows = Labelled.of(table, self.classes, self.options)
+        is_skipped, notes = self.encoder.contents.skipped(rows.table)
+        return rows.without(is_skipped), unlabelled_note(len(table) - len(rows)) + notes
 
     def with_groups(self, rows: Labelled) -> Labelled:
         """Further ``rows``, with the groups within which they are not independent."""
@@ -162,10 +165,16 @@ class Schema:
         def is_parsed(name: str) -> bool:
             return name_key(name) in parsed or bool(re.fullmatch(r"column\d+", name))
 
-        return own, [f.name for f in features] or self.columns, is_parsed, self.notation
+        expected = [*(f.name for f in features), *self.encoder.contents.kinds]
+        return own, expected or self.columns, is_parsed, self.notation
 
     def _aligned(self, table: Table) -> Table:
         """Where columns are known by position only, one too many or few would shift them all."""
+        if table.is_folder:
+            if len(images := self.encoder.contents.named("image")) != 1:
+                raise ValueError(f"{table.source} is a folder of images. This run needs a table.")
+            names = [images[0], str(self.options.target)]
+            return replace(table, frame=table.frame.set_axis(names, axis=1))
         if not table.positional:
             return table
         found, known = list(table.frame.columns), self.columns
@@ -194,6 +203,7 @@ def _left_out_notes(left_out: dict[str, str]) -> list[str]:
     for reason in dict.fromkeys(why for why in left_out.values() if why not in ASKED_FOR):
         names = [repr(name) for name, why in left_out.items() if why == reason]
         listed = ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8)
-        remedy = "" if reason == "constant" else " List a column in data.keep to use it."
+        key = next((kind for kind, words in CONTENTS.items() if words == reason), "keep")
+        remedy = "" if reason == "constant" else f" List a column in data.{key} to use it."
         notes.append(f"Not used as features ({reason}): {listed}.{remedy}")
     return notes

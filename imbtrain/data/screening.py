@@ -1,17 +1,20 @@
 """Settle, before any split, which columns are features and which rows belong together."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from imbtrain.data.classes import Classes
+from imbtrain.data.content.choice import EncoderOptions, chosen
+from imbtrain.data.content.contents import Contents
+from imbtrain.data.content.items import items_of
 from imbtrain.data.cost_spec import CostSpec
 from imbtrain.data.encoding import Encoder
 from imbtrain.data.feature import Feature
 from imbtrain.data.id_rates import Target
-from imbtrain.data.kinds import SPLIT_TIME
+from imbtrain.data.kinds import CONTENTS, SPLIT_TIME
 from imbtrain.data.labelled import Labelled
 from imbtrain.data.leaks.copies import find_copies
 from imbtrain.data.leaks.giveaways import gives_label_away, sample_of
@@ -49,6 +52,7 @@ class Screening:
     ids: list[str] = field(default_factory=list)
     has_copies: bool = False
     rates_ids: bool = True
+    contents: Contents = field(default_factory=Contents)
     notes: list[str] = field(default_factory=list)
 
     def encoder(self, rows: Labelled) -> tuple[Encoder, dict[str, str]]:
@@ -57,7 +61,7 @@ class Screening:
         encoder, unused = Encoder.fit(
             rows.table, *roles, Target.of(rows) if self.rates_ids else None
         )
-        return encoder, self.left_out | unused
+        return replace(encoder, contents=self.contents), self.left_out | unused
 
     def narrow(self, rows: Labelled) -> Encoder:
         encoder, self.left_out = self.encoder(rows)
@@ -67,15 +71,36 @@ class Screening:
 
 def is_parsed_with(options: DataOptions) -> IsParsed:
     """Says of a column whether a fit may read it as numbers or dates."""
-    names = [options.target, options.group, *options.drop, *options.categorical]
+    names = [
+        options.target,
+        options.group,
+        *options.drop,
+        *options.categorical,
+        *options.text,
+        *options.image,
+    ]
     unparsed = set(map(name_key, names))
     return lambda name: name_key(name) not in unparsed
 
 
-def screen(rows: Labelled, classes: Classes, options: DataOptions, costs: CostOptions) -> Screening:
+def screen(
+    rows: Labelled,
+    classes: Classes,
+    options: DataOptions,
+    costs: CostOptions,
+    encoders: EncoderOptions,
+) -> Screening:
     """Stop at a feature that gives the label away. Copies and ids are added to ``rows.groups``."""
     found = _by_role(rows.table, options, CostSpec.fit(costs, classes, np.ones(len(classes))))
     encoder = found.narrow(rows)
+    kinds = found.contents.kinds
+    if not (kinds or encoder.sparse_columns or set(found.features) - {found.time}):
+        by_reason = {words: kind for kind, words in CONTENTS.items()}
+        kinds = {name: by_reason[why] for name, why in found.left_out.items() if why in by_reason}
+        found.left_out = {name: why for name, why in found.left_out.items() if name not in kinds}
+    for name, kind in kinds.items():  # a broken file stops the run before any download
+        items_of(rows.table, name, kind)
+    found.contents = encoder.contents = chosen(encoders, kinds, rows.table, found.notes)
     rows.table = table = encoder.with_numbers_read(rows.table)
     distinct = everything = np.arange(len(rows))
     groups = everything if rows.groups is None else np.unique(rows.groups, return_inverse=True)[1]
@@ -119,7 +144,7 @@ def screen(rows: Labelled, classes: Classes, options: DataOptions, costs: CostOp
 
 def _by_role(table: Table, options: DataOptions, costs: CostSpec) -> Screening:
     named = {}
-    for role in ("target", "time", "keep", "categorical", *_ROLES):
+    for role in ("target", "time", "keep", "categorical", "text", "image", *_ROLES):
         names = getattr(options, role)
         listed = names if isinstance(names, list) else [] if names is None else [names]
         named[role] = table.find_all(listed, f"data.{role}")
@@ -130,10 +155,15 @@ def _by_role(table: Table, options: DataOptions, costs: CostSpec) -> Screening:
     left_out = dict.fromkeys(prices, "a cost, which could leak the label")
     left_out |= {name: why for role, why in _ROLES.items() for name in sorted(named[role])}
     left_out = {name: why for name, why in left_out.items() if name not in keep}
-    unused = left_out.keys() | named["target"]
+    kinds = {name: kind for kind in CONTENTS for name in sorted(named[kind], key=name_key)}
+    for name, kind in kinds.items():
+        for role in (r for r in named if r not in (kind, "group", "keep") and name in named[r]):
+            raise ValueError(f"data.{kind} and data.{role} both name {name!r}. Keep one.")
+        left_out.pop(name, None)
+    unused = left_out.keys() | named["target"] | kinds.keys()
     features = [name for name in table.frame if name not in unused]
     time = next(iter(named["time"] - keep), None)
-    return Screening(features, named["categorical"], keep, time, left_out)
+    return Screening(features, named["categorical"], keep, time, left_out, contents=Contents(kinds))
 
 
 def _check_features(

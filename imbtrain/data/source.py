@@ -1,14 +1,18 @@
 """From a table in memory to training, validation and test rows."""
 
+from copy import copy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from imbtrain.data.classes import Classes, count_labels
+from imbtrain.data.content.choice import NO_OPTIONS, EncoderOptions, chosen
 from imbtrain.data.labelled import Labelled, group_hashes, time_values, unlabelled_note
 from imbtrain.data.options import CostOptions, DataOptions
 from imbtrain.data.reading.files import check_reading, read_table
+from imbtrain.data.reading.folders import check_classes
 from imbtrain.data.reading.frames import TableLike
 from imbtrain.data.schema import Schema
 from imbtrain.data.screening import is_parsed_with, screen
@@ -27,6 +31,7 @@ class Source:
         options: DataOptions,
         costs: CostOptions,
         seed: int,
+        encoders: EncoderOptions = NO_OPTIONS,
         unlabelled: int = 0,
     ) -> None:
         options.check()
@@ -35,19 +40,34 @@ class Source:
             rows.groups = group_hashes(rows.table, options.group, "data.group")
         if options.time is not None:
             rows.times = time_values(rows.table, options.time)
-        self.all, self.found = rows, screen(rows, classes, options, costs)
-        self.found.notes[:0] = unlabelled_note(unlabelled)
+        self.found = screen(rows, classes, options, costs, encoders)
+        is_skipped, notes = self.found.contents.skipped(rows.table)
+        self.all = rows.without(is_skipped)
+        self.found.notes[:0] = unlabelled_note(unlabelled) + notes
 
     @classmethod
     def read(
-        cls, source: TableLike, options: DataOptions, costs: CostOptions, seed: int
+        cls,
+        source: TableLike,
+        options: DataOptions,
+        costs: CostOptions,
+        seed: int,
+        encoders: EncoderOptions = NO_OPTIONS,
     ) -> "Source":
         """From a file or a DataFrame that holds the target."""
         check_reading(options, options.paths)
         table = read_table(source, options, [options.target], is_parsed_with(options))
+        if table.is_folder:
+            check_classes(table)
         classes = Classes.fit(count_labels(table, options), options, table.is_text)
         rows = Labelled.of(table, classes, options)
-        return cls(rows, classes, options, costs, seed, len(table) - len(rows))
+        return cls(rows, classes, options, costs, seed, encoders, len(table) - len(rows))
+
+    def with_encoders(self, encoders: EncoderOptions) -> "Source":
+        """The same rows and splits, embedded by other encoders."""
+        other, kinds = copy(self), self.found.contents.kinds
+        other.found = replace(self.found, contents=chosen(encoders, kinds, self.all.table, []))
+        return other
 
     def splits(self, *, validate: bool = True) -> Splits:
         """The split that the options ask for. Without ``validate``, those rows train too."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from imbtrain.data.drift import held_out_gaps
 from imbtrain.data.labelled import Labelled, joined
-from imbtrain.data.leaks.copies import row_hashes
+from imbtrain.data.leaks.copies import content_keys, row_hashes
 from imbtrain.data.leaks.seen import SeenRows
 from imbtrain.data.schema import Schema
 from imbtrain.training.rows import Rows
@@ -67,7 +67,10 @@ class Splits:
                 )
         self.train = schema.rows(tables.train, is_training=True)
         self.val: Rows | None = None if tables.val is None else schema.rows(tables.val)
-        self.test: Rows | None = None if tables.test is None else schema.rows(tables.test)
+
+    @cached_property
+    def test(self) -> Rows | None:
+        return None if self.tables.test is None else self.schema.rows(self.tables.test)
 
     @cached_property
     def seen(self) -> SeenRows:
@@ -93,9 +96,18 @@ class Splits:
         """A file's rows, less the copies of training rows and those of their groups."""
         schema, options = self.schema, self.schema.options
         # Against the whole table, all of which a refit trains on.
-        rows, train = schema.read(path, options), self.tables.whole.table
+        (rows, notes), train = (
+            schema.labelled(schema.read_table(path, options)),
+            self.tables.whole.table,
+        )
+        schema.notes += notes
         hashes, is_seen = row_hashes(schema.encoder, rows.table), np.zeros(len(rows), bool)
-        if self.seen.occur_in(hashes):
+        if schema.encoder.contents.kinds and not options.independent:
+            keys, known_keys = (
+                content_keys(schema.encoder, table) for table in (rows.table, train)
+            )
+            is_seen = np.isin(keys, known_keys) & (keys > 0)
+        elif self.seen.occur_in(hashes):
             is_seen = np.isin(hashes, row_hashes(schema.encoder, train))
         names = list(filter(rows.table.has, schema.group_columns))
         for name in names:

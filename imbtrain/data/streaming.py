@@ -13,6 +13,7 @@ from torch import Tensor
 
 from imbtrain.batches import NamedBatch, named_batch
 from imbtrain.data.classes import Classes, count_labels
+from imbtrain.data.content.choice import NO_OPTIONS, EncoderOptions
 from imbtrain.data.labelled import Labelled, joined, time_values, unlabelled_note
 from imbtrain.data.leaks.copies import row_hashes
 from imbtrain.data.options import CostOptions, DataOptions
@@ -59,10 +60,16 @@ class StreamSource:
     rare class fits whole.
     """
 
-    def __init__(self, options: DataOptions, costs: CostOptions, seed: int) -> None:
+    def __init__(
+        self,
+        options: DataOptions,
+        costs: CostOptions,
+        seed: int,
+        encoders: EncoderOptions = NO_OPTIONS,
+    ) -> None:
         options.check()
         check_reading(options, options.paths)
-        self.options, self.costs, self.seed = options, costs, seed
+        self.options, self.costs, self.seed, self.encoders = options, costs, seed, encoders
         self._found: Screening | None = None
         counts, times, rows = [], [], 0
         self._file, self._rng = Path(str(options.path)).expanduser(), np.random.default_rng(seed)
@@ -92,8 +99,13 @@ class StreamSource:
         expected = np.maximum(self._shares[:, None] * self._sizes, 1)
         chance = np.minimum(self._sample_rows / len(self.classes) / expected, 1)
         whole, parts = self._sampled(chance)
-        found = screen(whole, self.classes, self.options, self.costs)
+        found = screen(whole, self.classes, self.options, self.costs, self.encoders)
         found.rates_ids = False
+        if found.contents.kinds:
+            raise ValueError(
+                "Text and images are not streamed. Leave out the network to learn from a sample of "
+                "the file, or load it with --data.stream false."
+            )
         if len(found.ids) + (self.options.group is not None) > 1:
             raise ValueError(
                 f"Rows with the same {found.ids[-1]!r} share their label too, and a stream can "
@@ -122,7 +134,7 @@ class StreamSource:
         """Every rare row and a weighted sample of the common ones, as a table in memory."""
         chance = np.minimum(self._sample_rows / len(self.classes) / self._sizes, 1)
         rows = self._sampled(np.tile(chance, (3, 1)))[0]
-        source = Source(rows, self.classes, self.options, self.costs, self.seed)
+        source = Source(rows, self.classes, self.options, self.costs, self.seed, self.encoders)
         note = f"Of {self._labelled:,} rows, a weighted sample of {len(rows):,} is used."
         source.found.notes[:0] = [*self.notes, note]
         return source

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,6 +77,7 @@ class Table:
     Attributes:
         positional: Whether the file gave the columns no names, so that their order counts.
         is_text: Whether every cell was text, so that no type tells a number from a code.
+        is_folder: Whether it lists a folder of images.
     """
 
     source: str
@@ -85,9 +87,16 @@ class Table:
     positional: bool = False
     is_text: bool = False
     notation: Notation = field(default_factory=Notation)
+    is_folder: bool = False
 
     def __len__(self) -> int:
         return len(self.frame)
+
+    @property
+    def home(self) -> str:
+        """The folder that paths in its cells start from."""
+        source = Path(self.source)
+        return str(source if self.is_folder else source.parent)
 
     @cached_property
     def kinds(self) -> dict[str, Any]:

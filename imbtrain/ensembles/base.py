@@ -16,7 +16,7 @@ from imbtrain.decision import Calibrator
 from imbtrain.ensembles.cross_fit import CrossFit
 from imbtrain.ensembles.stage import Stage
 from imbtrain.seeding import resolve_seed
-from imbtrain.training.rows import Rows, as_features, chunk_rows, dense
+from imbtrain.training.rows import Features, Rows, as_features, chunk_rows, dense
 
 EnsembleT = TypeVar("EnsembleT", bound="Ensemble")
 
@@ -91,6 +91,14 @@ class Ensemble(nn.Module):
     def _fit(self, fit: CrossFit) -> Tensor:
         """Train the members. Returns the logits of ``fit.held_rows``, ``(n, C)``."""
         raise NotImplementedError
+
+    @staticmethod
+    def _check_width(x: Features, in_features: int) -> None:
+        if x.shape[1:] != (in_features,):
+            raise ValueError(
+                f"x has rows of shape {tuple(x.shape[1:])}, but in_features={in_features}. "
+                "Pass that many columns."
+            )
 
     def _fold_logits(self, x: Tensor) -> Tensor:
         """Each fold's logits, ``(F, N, C)``."""

@@ -27,7 +27,8 @@ class MemberTraining(LightningModule):
     """Trains a copy of ``members``, and keeps the best running average of its weights as ``best``.
 
     Args:
-        members: From ``(M, B, ...)`` to logits ``(M, B, C)``.
+        members: From ``(M, B, ...)`` to logits ``(M, B, C)``. Its ``penalty()``, if it has one,
+            is added to the loss.
         batches: What each member trains on.
         schedule: How long and how fast.
         held_out_loss: From the members to their loss on held-out rows.
@@ -115,7 +116,9 @@ class MemberTraining(LightningModule):
         else:
             losses = cross_entropy(logits.flatten(0, 1), y.flatten(), reduction="none").view_as(y)
         # Summed over the members, so that each gets the gradient that it would get alone.
-        return (losses * weights).sum() / y.shape[1]
+        penalty = getattr(self.live, "penalty", None)
+        loss = (losses * weights).sum() / y.shape[1]
+        return loss + penalty() if penalty else loss
 
     @torch.no_grad()
     def on_train_batch_end(self, *_: Any) -> None:

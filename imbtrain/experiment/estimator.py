@@ -29,7 +29,7 @@ from imbtrain.experiment.evaluation.testing import on_rows
 from imbtrain.experiment.fit import Fit
 from imbtrain.experiment.labels import class_indices, read_labels
 from imbtrain.experiment.method import Method
-from imbtrain.experiment.resolve import resolved
+from imbtrain.experiment.resolve import encoder_options, resolved
 from imbtrain.experiment.settings import as_dict, as_options
 from imbtrain.experiment.yaml_text import dump_yaml
 from imbtrain.functional.metrics import balanced_accuracy
@@ -45,7 +45,7 @@ _UNSURPRISING = ("(constant)", "(a cost", "Such copies")
 class ImbalancedClassifier(ClassifierMixin, BaseEstimator):
     """Rebalances, calibrates and decides by cost, on a DataFrame with text, gaps and dates.
 
-    It takes the keys of a config. With none, it trains the default ``TableModel``. Each
+    It takes the keys of a config. With none, it trains the default model. Each
     part is a name, a class, or a dict with one of those under ``"use"`` beside its arguments. A
     search reaches into a dict as in ``sampler__ratio`` or ``costs__fn``.
 
@@ -88,6 +88,8 @@ class ImbalancedClassifier(ClassifierMixin, BaseEstimator):
         decision: Any = None,
         trainer: Mapping[str, Any] | None = None,
         patience: int | None = Method.patience,
+        encoder: Any = None,
+        finetune: bool = False,
         data: Mapping[str, Any] | DataOptions | None = None,
         costs: Mapping[str, Any] | CostOptions | None = None,
         seed: int | None = 0,
@@ -97,7 +99,7 @@ class ImbalancedClassifier(ClassifierMixin, BaseEstimator):
         self.callbacks, self.ensemble, self.optimizer = callbacks, ensemble, optimizer
         self.module, self.head, self.decision, self.trainer = module, head, decision, trainer
         self.patience, self.data, self.costs, self.seed = patience, data, costs, seed
-        self.allow_drift = allow_drift
+        self.encoder, self.finetune, self.allow_drift = encoder, finetune, allow_drift
 
     def fit(
         self,
@@ -109,7 +111,8 @@ class ImbalancedClassifier(ClassifierMixin, BaseEstimator):
         """Train, calibrate on held-out rows, and return this estimator.
 
         Args:
-            X: A pandas or Polars DataFrame, an array ``(N, columns)`` or a sparse matrix.
+            X: A pandas or Polars DataFrame, an array ``(N, columns)``, a sparse matrix, or a
+                list of texts or of paths to images.
             y: Labels of any type, ``(N,)``. By default the column ``data["target"]``.
             sample_weight: How many real-life rows each row stands for, ``(N,)``.
             groups: Rows with the same value are held out together, ``(N,)``.
@@ -142,7 +145,9 @@ class ImbalancedClassifier(ClassifierMixin, BaseEstimator):
             rows = rows.take(np.flatnonzero(rows.weights))
         is_sided = bool(method.decision or data.true_rate or set(changed(costs)) - {"actions"})
         classes, rows.labels, known = class_indices(rows.labels, rows.weights, options, is_sided)
-        splits = Source(rows, classes, options, costs, seed).splits(validate=not method.ensemble)
+        source = Source(rows, classes, options, costs, seed, encoder_options(method))
+        method = resolved(Method(**parts), data, embeds=bool(source.found.contents.kinds))
+        splits = source.splits(validate=not method.ensemble)
         for note in splits.schema.notes:
             if not any(words in note for words in _UNSURPRISING):
                 warnings.warn(note, stacklevel=2)
@@ -241,7 +246,9 @@ class ImbalancedClassifier(ClassifierMixin, BaseEstimator):
     @property
     def _reading(self) -> FileOptions:
         """From ``data`` as it is now, so that an error's remedy needs no second fit."""
-        return as_options(self.data, DataOptions, "data")
+        options = as_options(self.data, DataOptions, "data")
+        # An array of results has no place for a row that was skipped.
+        return replace(options, skip_broken=False) if options.skip_broken else options
 
     def _remember_columns(self, X: Any) -> None:
         self.n_features_in_ = X.shape[1]
@@ -275,6 +282,9 @@ def _checked(X: TableLike) -> TableLike:
         return X
     if isinstance(X, str | PathLike):
         raise TypeError(f"X is the path {X}. Read it into a DataFrame, or use imbtrain fit.")
+    is_flat = isinstance(X, list | tuple) or getattr(X, "ndim", 0) == 1
+    if is_flat and isinstance(next(iter(pd.Series(X).dropna()), None), str | PathLike):
+        return pd.DataFrame({"input": list(X)})
     kind = object if isinstance(X, list | tuple) else None  # or numbers beside text turn into text
     return check_array(X, accept_sparse="csr", dtype=kind, ensure_all_finite=False)
 

@@ -1,8 +1,9 @@
 """The one path from encoded rows to a run: train, then calibrate on held-out logits."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,13 @@ from imbtrain.data.splits import Splits
 from imbtrain.data.streaming import StreamedSplits
 from imbtrain.data.table import suggest
 from imbtrain.decision import Budget
-from imbtrain.ensembles import Ensemble
+from imbtrain.ensembles import EmbeddingHead, Ensemble
 from imbtrain.ensembles.table.model import TableModel, enough_folds
 from imbtrain.experiment.budgets import check_budget_groups
 from imbtrain.experiment.components import build, build_nested, find, parameters, prepare
 from imbtrain.experiment.evaluation.figures import Evaluation
 from imbtrain.experiment.evaluation.testing import on_test_rows
+from imbtrain.experiment.finetune import BATCH_SIZE, FineTuning, Scheduled, trainer_options
 from imbtrain.experiment.memory import background_of
 from imbtrain.experiment.method import Method, as_spec, as_specs
 from imbtrain.experiment.model_spec import ModelSpec
@@ -37,6 +39,7 @@ from imbtrain.models import Classifier
 from imbtrain.seeding import seeded_globally
 from imbtrain.training.loaders import scoring_loader, training_loader
 from imbtrain.training.network import fit_network
+from imbtrain.training.rows import Rows
 from imbtrain.training.splits import periods
 
 _LEAST_GAIN = 1e-3  # of the log loss that the class shares alone would give
@@ -64,7 +67,7 @@ class Fit:
     def measured(self, splits: Splits) -> tuple[Run, Evaluation | None]:
         """The trained run, and its evaluation if there are test rows."""
         run, out_of_fold = self._trained(splits)
-        return run, on_test_rows(run, splits, out_of_fold) if splits.test else None
+        return run, on_test_rows(run, splits, out_of_fold) if splits.tables.test else None
 
     def _trained(self, splits: Splits) -> tuple[Run, Tensor | None]:
         out_of_fold = None
@@ -73,12 +76,14 @@ class Fit:
                 check_budget_groups(splits.tables.whole, run.budget_column, run.rule.limit)
             if isinstance(run.model, Ensemble):
                 out_of_fold = self._ensemble(run, splits)
+            elif self.method.finetune:
+                self._finetuned(run, splits)
             else:
                 self._network(run, splits)
                 if isinstance(run.rule, Budget) and run.schema.encoder.rates:
                     out_of_fold = run.logits(splits.train.x)  # at least its ids' rates are
         run.memory.seen, run.schema.usual_gaps = splits.seen, splits.usual_gaps()
-        run.memory.background = background_of(splits.train, run.schema.encoder.places())
+        run.memory.background = background_of(splits.train, run.schema.encoder)
         return run.eval(), out_of_fold
 
     @contextmanager
@@ -95,6 +100,9 @@ class Fit:
             parts["ensemble"]["batch_size"] = schema.options.batch_size
         if parts["ensemble"] and find(parts["ensemble"], "ensemble") is TableModel:
             parts["ensemble"].setdefault("folds", enough_folds(schema.counts))
+        if parts["ensemble"] and find(parts["ensemble"], "ensemble") is EmbeddingHead:
+            ordinary = schema.encoder.table_width if schema.encoder.contents.kinds else 0
+            parts["ensemble"].setdefault("table_width", ordinary)
         spec = ModelSpec(
             in_features=schema.encoder.width or None,
             outputs=len(schema.costs.actions if by_action else schema.classes),
@@ -143,31 +151,56 @@ class Fit:
                 "A streamed file takes no loss with costs from columns. Leave it out, or load the "
                 "file with --data.stream false."
             )
-        val_priced = val.costs.per_example and not self.method.module
+        interval = 250 if is_streamed else min(max(50, len(rows) // (8 * options.batch_size)), 2000)
+        loader = training_loader(rows, sampler, options.batch_size, options.num_workers, priced)
+        self._validated(run, self.module(run, counts, rows.costs), interval, loader, val)
+        run.calibrate(run.logits(val.x), val)
+
+    def _finetuned(self, run: Run, splits: Splits) -> None:
+        tables, schema = splits.tables, run.schema
+        assert splits.val
+        assert tables.val
+        network = FineTuning(schema.encoder, splits, run.model)
+        numbered, val = network.numbered(splits.train, splits.val)
+        rows, sampler, counts = rebalanced(self.method, splits, self.seed, numbered.x)
+        assert rows.costs
+        size = schema.options.batch_size if "batch_size" in changed(schema.options) else BATCH_SIZE
+        priced = rows.costs.per_example and not run.spec.calibrated
+        loader = training_loader(rows, sampler, size, 0, priced)
+        options = trainer_options(self.method.trainer or {}, len(loader))
+        tuning = replace(self, method=replace(self.method, trainer=options))
+        module = self.module(run, counts, rows.costs, partial(Scheduled, network))
+        tuning._validated(run, module, None, loader, val)
+        schema.encoder = replace(schema.encoder, contents=network.contents())
+        splits.val = schema.rows(tables.val)
+        run.calibrate(run.logits(splits.val.x), splits.val)
+
+    def _validated(
+        self, run: Run, module: Any, interval: int | None, loader: Any, val: Rows
+    ) -> None:
+        assert val.costs
+        is_priced = val.costs.per_example and not self.method.module
         calibrate = Calibrate(
             self.head,
-            batch_costs if val_priced else None if val.costs.per_example else val.costs,
+            batch_costs if is_priced else None if val.costs.per_example else val.costs,
             weights=None if val.weights is None else "weights",
         )
-        self.train(
-            run,
-            self.module(run, counts, rows.costs),
-            calibrate,
-            250 if is_streamed else min(max(50, len(rows) // (8 * options.batch_size)), 2000),
-            train_dataloaders=training_loader(
-                rows, sampler, options.batch_size, options.num_workers, priced
-            ),
-            val_dataloaders=scoring_loader(val, val_priced),
-        )
-        run.calibrate(run.logits(val.x), val)
+        loaders = {"train_dataloaders": loader, "val_dataloaders": scoring_loader(val, is_priced)}
+        self.train(run, module, calibrate, interval, **loaders)
 
     @property
     def head(self) -> str | None:
         """The submodule that gives the logits. Whatever a network returns is its logits."""
         return self.method.head if self.method.module else "network"
 
-    def module(self, run: Run, counts: Tensor | None, costs: CostMatrix) -> Any:
-        """The LightningModule that trains the run's network."""
+    def module(
+        self,
+        run: Run,
+        counts: Tensor | None,
+        costs: CostMatrix,
+        kind: Callable[..., Any] | None = None,
+    ) -> Any:
+        """The LightningModule that trains the run's network, or the one that ``kind`` builds."""
         method = self.method
         if method.module:
             return run.model
@@ -181,8 +214,7 @@ class Fit:
             key: torch.tensor(spec[key]).float() for key in spec.keys() & {"weight", "pos_weight"}
         }
         loss = build(spec, "loss", supplied)
-        return Classifier(
-            run.model,
+        return (kind or partial(Classifier, run.model))(
             loss,
             optimizer=prepare(method.optimizer, "optimizer") if method.optimizer else None,
             costs=batch_costs if costs.per_example and isinstance(loss, CostLoss) else None,

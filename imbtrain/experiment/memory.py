@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from imbtrain.data.encoding import Encoder
 from imbtrain.data.leaks.seen import SeenRows
 from imbtrain.training.rows import Rows
 
@@ -70,7 +71,7 @@ class Memory:
         return cls(seen, HeldOutScores(**parts) if parts else None, rows, background)
 
 
-def background_of(rows: Rows, columns: dict[str, list[int]]) -> Tensor | None:
+def background_of(rows: Rows, encoder: Encoder) -> Tensor | None:
     """Evenly spaced values of each column, paired at random so that no row is a real one."""
     if not isinstance(rows.x, Tensor):
         return None
@@ -78,7 +79,9 @@ def background_of(rows: Rows, columns: dict[str, list[int]]) -> Tensor | None:
     sample = rows.x[rng.choice(len(rows), _SAMPLE_ROWS, p=shares)]
     steps = ((np.arange(_BACKGROUND_ROWS) + 0.5) * _SAMPLE_ROWS / _BACKGROUND_ROWS).astype(int)
     background = sample.new_empty(_BACKGROUND_ROWS, sample.shape[1])
-    for places in columns.values():
+    for name, places in encoder.places().items():
         values = sample[:, places]
+        if name in encoder.contents.kinds:  # a real embedding would tell of its text or image
+            values = values.mean(0).expand_as(values)
         background[:, places] = values[np.lexsort(values.numpy().T[::-1])[rng.permutation(steps)]]
     return background

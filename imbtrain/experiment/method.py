@@ -18,12 +18,14 @@ COMPONENTS = (
     "decision",
     "resampler",
     "callbacks",
+    "encoder",
 )
 
 
 @dataclass
 class Method:
-    """How to train and decide. With no part named, it is the default ``TableModel``.
+    """How to train and decide. With no part named, it is ``TableModel`` or, for text and
+    images, ``EmbeddingHead``.
 
     Args:
         network: MLP, or an nn.Module's class path.
@@ -31,13 +33,15 @@ class Method:
         sampler: Such as UnderSampler, BalancedSampler or SMOTESampler.
         resampler: One or more functions applied once to the training rows, such as smote_enn.
         callbacks: Such as EmbeddingSMOTE, or any of Lightning's.
-        ensemble: TableModel, Bagging, RUSBoost, AdaOUBoost or Stacking.
+        ensemble: TableModel, EmbeddingHead, Bagging, RUSBoost, AdaOUBoost or Stacking.
         optimizer: One of torch.optim. By default AdamW at a rate of 0.003.
         module: A LightningModule's class path, in place of network, loss and optimizer.
         head: The submodule of that module which gives the logits, if it cannot be told.
         decision: MinExpectedCost, Budget, BestThreshold or RecallFloor.
         trainer: Options for Lightning's Trainer, such as --trainer.devices 2.
         patience: Stop one network after this many validations with no gain; null never stops early.
+        encoder: For text or images: a model's name on Hugging Face's hub, a folder, or ngrams.
+        finetune: Train the encoder too, with LoRA. By default it stays frozen.
     """
 
     network: Component | None = None
@@ -52,6 +56,8 @@ class Method:
     decision: Component | None = None
     trainer: dict[str, Any] | None = None
     patience: int | None = 8
+    encoder: Component | None = None
+    finetune: bool = False
 
     def named(self, *parts: str) -> list[str]:
         """Those of ``parts`` that are set."""

@@ -19,6 +19,7 @@ from imbtrain.data.options import CostOptions, DataOptions
 from imbtrain.data.schema import Schema
 from imbtrain.experiment.evaluation.figures import Evaluation
 from imbtrain.experiment.fit import Fit
+from imbtrain.experiment.own_loaders import class_names, drawn_counts, training_labels, with_sampler
 from imbtrain.experiment.run import Run
 from imbtrain.training.rows import Rows
 
@@ -27,16 +28,21 @@ def fit_on_datamodule(
     fit: Fit, data: Any, cost_options: CostOptions
 ) -> tuple[Run, Evaluation | None]:
     """The trained run, and its evaluation on the test loader if there is one."""
-    if extra := fit.method.named("sampler", "resampler"):
-        raise ValueError(f"A datamodule brings its own loaders, so leave out {extra[0]}.")
+    if fit.method.resampler:
+        raise ValueError("A resampler needs a table, not a datamodule. Use a sampler.")
     if not isinstance(data, LightningDataModule):
         raise ValueError(f"datamodule gave a {type(data).__name__}. Name a LightningDataModule.")
     data.prepare_data()
     data.setup("fit")
-    schema = _schema(data, cost_options)
+    loader = data.train_dataloader()
+    labels = training_labels(loader)
+    schema = _schema(data, loader, labels, cost_options)
     costs = schema.costs.matrix()
     with fit.new_run(schema) as run:
-        counts = getattr(getattr(data.train_dataloader(), "sampler", None), "class_counts", None)
+        if fit.method.sampler:
+            loader = with_sampler(loader, labels, fit.method.sampler, schema.classes, fit.seed)
+            data.train_dataloader = lambda: loader  # type: ignore[method-assign]
+        counts = drawn_counts(loader, labels, len(schema.classes))
         module = fit.module(run, counts, costs)
         trainer = fit.train(run, module, Calibrate(fit.head, costs), None, datamodule=data)
     module.to(trainer.strategy.root_device)  # Lightning has moved it back to the CPU
@@ -60,16 +66,27 @@ def fit_on_datamodule(
     return run, evaluation
 
 
-def _schema(data: LightningDataModule, costs: CostOptions) -> Schema:
-    """Classes named by their indices, with the shares that the validation data has."""
+def _schema(
+    data: LightningDataModule, loader: Any, train: Tensor | None, costs: CostOptions
+) -> Schema:
+    """Classes with the shares that the validation data has."""
     parts = [batch_labels(batch).flatten() for batch in data.val_dataloader()]
-    labels = torch.cat(parts).double()
-    width = getattr(data, "num_classes", 2)
+    labels, names = torch.cat(parts).double(), class_names(data, loader)
+    counts = torch.zeros(0) if train is None else train.bincount()
+    width = max(len(names), getattr(data, "num_classes", 2), len(counts))
     shares = as_labels(labels[labels != IGNORE_INDEX]).bincount(minlength=width)
-    classes = Classes([str(label) for label in range(len(shares))])
+    if names and not len(names) == len(set(names)) == len(shares):
+        raise ValueError(
+            f"The datamodule names the classes {names[:30]}, but its labels run to "
+            f"{len(shares) - 1}. Give each class one name of its own."
+        )
+    classes = Classes(names or [str(label) for label in range(len(shares))])
     spec = CostSpec.fit(costs, classes, shares)
     plain_actions, rates = (
         spec.plain_actions(classes, spec.matrix()),
         (shares / shares.sum()).tolist(),
     )
-    return Schema(DataOptions(), classes, rates, spec, plain_actions, Encoder(), [], [])
+    sizes = [] if train is None else train.bincount(minlength=len(classes)).tolist()
+    return Schema(
+        DataOptions(), classes, rates, spec, plain_actions, Encoder(), [], [], counts=sizes
+    )

@@ -9,9 +9,10 @@ from torch import Tensor
 from imbtrain.data.splits import Splits
 from imbtrain.data.streaming import StreamedSplits
 from imbtrain.experiment.components import build, check_arguments
-from imbtrain.experiment.method import Method, as_spec, as_specs
+from imbtrain.experiment.method import Method, Spec, as_spec, as_specs
 from imbtrain.functional import Resampled
 from imbtrain.functional.tensors.sparse import to_scipy
+from imbtrain.samplers import SMOTESampler
 from imbtrain.training.rows import Rows
 
 
@@ -23,7 +24,10 @@ class Rebalanced(NamedTuple):
     counts: Tensor
 
 
-def rebalanced(method: Method, splits: Splits, seed: int) -> Rebalanced:
+def rebalanced(
+    method: Method, splits: Splits, seed: int, numbers: Tensor | None = None
+) -> Rebalanced:
+    """With ``numbers``, each row's ``x`` becomes its number, and so no row may be made up."""
     classes, rows = splits.schema.classes, splits.train
     spec = as_spec(method.sampler or {})
     if isinstance(splits, StreamedSplits):
@@ -40,7 +44,11 @@ def rebalanced(method: Method, splits: Splits, seed: int) -> Rebalanced:
     for resampler in as_specs(method.resampler):
         supplied = {"x": rows.x, "y": rows.y, "generator": generator}
         supplied["categorical"] = splits.schema.encoder.discrete_columns(rows.x)
-        rows = _following(rows, build(resampler, "resampler", supplied, classes))
+        resampled = build(resampler, "resampler", supplied, classes)
+        rows, before = _following(rows, resampled), rows
+        if numbers is not None:
+            _refuse_blends(resampler, not resampled.x.equal(before.x[resampled.source]))
+            numbers = numbers[resampled.source]
     counts, sampler = rows.counts(), None
     if spec:
         supplied = {"x": rows.x, "features": rows.x, "y": rows.y, "labels": rows.y}
@@ -48,7 +56,18 @@ def rebalanced(method: Method, splits: Splits, seed: int) -> Rebalanced:
         sampler = build(spec, "sampler", supplied, classes)
         if (drawn := getattr(sampler, "class_counts", None)) is not None:
             counts = torch.nn.functional.pad(drawn, (0, len(classes) - len(drawn)))
+    if numbers is not None:
+        _refuse_blends(spec, isinstance(sampler, SMOTESampler))
+        rows = replace(rows, x=numbers)
     return Rebalanced(rows, sampler, counts)
+
+
+def _refuse_blends(spec: Spec, blends: bool) -> None:
+    if blends:
+        raise ValueError(
+            f"{spec['use']} makes up rows, and finetune needs real texts or images. Leave it out, "
+            "and the embeddings are oversampled as they are learnt."
+        )
 
 
 def _following(rows: Rows, resampled: Resampled) -> Rows:

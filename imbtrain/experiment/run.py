@@ -1,6 +1,7 @@
 """A trained model with all that it needs to score and decide new rows."""
 
 import json
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
@@ -87,8 +88,8 @@ class Run(Scorer):
         """A row for each input row: ``p_<class>``, ``decision`` and ``expected_cost``.
 
         Args:
-            path: A pandas or Polars DataFrame, or the path of a file. Columns go by name, and a
-                pandas index is kept.
+            path: A pandas or Polars DataFrame, or the path of a file or of a folder of images.
+                Columns go by name, and a pandas index is kept.
             carry: Columns to copy to the result, such as an id.
             options: How the table is written, where it does not show that itself.
             allow_drift: Go on although a feature has turned empty or unseen in many rows.
@@ -114,7 +115,14 @@ class Run(Scorer):
         carry, row = [carry] if isinstance(carry, Name) else carry, 1
         for table, logits in self.checked_logits(self.tables(path, options), allow_drift):
             results = self._results(table, logits, check_count(explain, "explain", 0))
-            carried = {own: table.frame[own] for own in (table.find(n, "carry") for n in carry)}
+            names = [*self.schema.encoder.contents.named("image") * table.is_folder, *carry]
+            carried = {own: table.frame[own] for own in (table.find(n, "carry") for n in names)}
+            is_skipped, notes = self.schema.encoder.contents.skipped(table)
+            for note in notes:
+                warnings.warn(note, stacklevel=2)
+                results = {
+                    k: pd.Series(v, table.frame.index).mask(is_skipped) for k, v in results.items()
+                }
             for name in results.keys() & carried.keys():
                 raise ValueError(f"carry names {name!r}, as is an output column. Rename it.")
             scored = pd.DataFrame(carried | results, index=table.frame.index, copy=False)

@@ -65,6 +65,7 @@ def _checksum(folder: Path) -> str:
 
 def _from_format_1(run: Stored) -> None:
     run.schema["encoder"]["rates"], features = [], run.schema["encoder"]["features"]
+    run.schema["encoder"]["contents"] = {"kinds": {}, "embedders": []}
     complete = (f for f in features if f["kind"] != "category" and not f["marks_missing"])
     run.schema["usual_gaps"] = {feature["name"]: 0.0 for feature in complete}
     run.schema["costs"] = run.schema.pop("pricing")

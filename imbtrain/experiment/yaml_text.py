@@ -13,7 +13,7 @@ from imbtrain.experiment.method import COMPONENTS, Method, as_spec
 MAX_YAML_DEPTH = 30
 MAX_YAML_VALUES = 2_000_000
 MAX_YAML_ALIASES = 200
-_NOT_REPEATED = ("out", "overwrite")
+_NOT_REPEATED = ("out", "overwrite", "show_mistakes")
 
 
 def dump_yaml(method: Method, data: DataOptions, costs: CostOptions, seed: int) -> str:
@@ -24,12 +24,20 @@ def dump_yaml(method: Method, data: DataOptions, costs: CostOptions, seed: int) 
         if (path := getattr(data, name))
     }
     settings = {key: value for key, value in asdict(method).items() if key not in _NOT_REPEATED}
+    if isinstance(encoder := settings["encoder"], dict):
+        settings["encoder"] = {key: _absolute(value) for key, value in encoder.items()}
     settings |= {"data": asdict(replace(data, **paths)), "costs": asdict(costs), "seed": seed}
     for group in (settings["data"], settings["costs"], settings):
         for name in [name for name, value in group.items() if value in (None, [], {})]:
             if name != "patience":
                 del group[name]
     return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _absolute(name: Any) -> Any:
+    """A folder's whole path, and any other value as it is."""
+    is_folder = isinstance(name, str) and Path(name).expanduser().is_dir()
+    return str(Path(name).expanduser().resolve()) if is_folder else name
 
 
 def with_settings(text: str, settings: dict[str, Any]) -> str:

@@ -15,6 +15,8 @@ def check_kernel(kind, op, args):
     name = op.overloadpacket.__name__
     if name.startswith("mkldnn"):
         raise RuntimeError(f"{name} runs only on the CPU")
+    if name.startswith("_scaled_dot_product"):  # a real device picks a kernel of its own
+        return
     if kind == "mps":
         if op.name().removeprefix("aten::") in _missing_on_mps():
             raise NotImplementedError(f"{op.name()} is not implemented for the MPS device")

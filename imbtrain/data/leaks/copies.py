@@ -29,7 +29,7 @@ def row_hashes(encoder: Encoder, table: Table) -> NDArray[np.uint64]:
             x.indices.astype(np.uint64) << np.uint64(32) | x.data.view(np.uint32)
         )
         return csr_array((cells, x.indices, x.indptr), x.shape) @ np.ones(x.shape[1], np.uint64)
-    hashes = np.zeros(len(table), np.uint64)
+    hashes = encoder.contents.hashes(table, list(encoder.contents.kinds))
     for cells in _cell_bits(encoder, table):
         hashes = pd.util.hash_array(hashes ^ cells)
     return hashes
@@ -43,6 +43,8 @@ def find_copies(
     Rows are copies if they repeat far more often than their values would meet by chance, and if
     such repeats tend to share their label.
     """
+    if encoder.contents.kinds:
+        return _groups_of(content_keys(encoder, table))
     _, firsts, pattern, counts = np.unique(row_hashes(encoder, table), True, True, True)
     if len(counts) == len(labels):
         return None
@@ -71,6 +73,26 @@ def find_copies(
     if len(unlike) and (unlike > 0).mean() > 0.5:
         return None
     return np.where(copies, firsts[pattern], np.arange(len(labels)))
+
+
+def content_keys(encoder: Encoder, table: Table) -> NDArray[np.uint64]:
+    """Equal for rows with the same images or, if there are none, the same text and features.
+
+    Those do not meet by chance. It is 0 for empty content, and for a common placeholder.
+    """
+    contents = encoder.contents
+    images = contents.named("image")
+    keys = contents.hashes(table, images or list(contents.kinds))
+    if not images:
+        keys = np.where(keys > 0, row_hashes(encoder, table), keys)
+    _, pattern, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    return keys * (counts[pattern] <= max(_OUTSIZED, _LEAST_SHARE * len(keys)))
+
+
+def _groups_of(keys: NDArray[np.uint64]) -> NDArray[np.intp] | None:
+    _, firsts, pattern = np.unique(keys, return_index=True, return_inverse=True)
+    groups = np.where(keys > 0, firsts[pattern], own := np.arange(len(keys)))
+    return groups if (groups != own).any() else None
 
 
 def _cell_bits(encoder: Encoder, table: Table) -> Iterator[NDArray[np.uint64]]:

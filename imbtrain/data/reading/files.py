@@ -19,6 +19,7 @@ from scipy.sparse import csr_array
 
 from imbtrain.data.options import FileOptions, changed
 from imbtrain.data.reading.arff import is_arff, read_arff
+from imbtrain.data.reading.folders import is_image_folder, read_folder
 from imbtrain.data.reading.frames import TableLike, as_table, from_pandas, numbered
 from imbtrain.data.reading.grids import csv_cells, opened, sheet_cells, under_header
 from imbtrain.data.reading.notation import IsParsed, with_notation
@@ -43,7 +44,7 @@ _UNREADABLE = (
 
 def check_reading(options: FileOptions, paths: Sequence[str]) -> None:
     """Refuse a setting for a kind of file that none of ``paths`` is."""
-    endings = [_endings(path) for path in paths if not is_parquet(path)]
+    endings = [_endings(path) for path in paths if not (is_parquet(path) or is_image_folder(path))]
     has_text = any(own.isdisjoint({*_WORKBOOKS, *_SVMLIGHT, ".npz"}) for own in endings)
     has_workbook = any(own & {*_WORKBOOKS, ".zip"} for own in endings)
     for name, kind, is_there in (
@@ -112,6 +113,8 @@ def _read_file(
     endings = _endings(file)
     if is_parquet(file):
         return read_parquet(file, options)
+    if file.is_dir():
+        return iter([read_folder(file, options)])
     if ".npz" in endings:
         return _read_arrays(file, options)
     if endings & _SVMLIGHT:
@@ -143,8 +146,6 @@ def _unzipped(file: Path) -> Iterator[Path]:
 def readable(path: str | Path, options: FileOptions) -> Iterator[Path]:
     """The file at ``path``. A failure to read it becomes an error that names it."""
     file = Path(path).expanduser()
-    if file.is_dir() and not is_parquet(file):
-        raise ValueError(f"{file} is a folder with no Parquet file in it. Name the table's file.")
     if not file.exists():
         raise ValueError(f"There is no file at {file}. Check the path.")
     try:

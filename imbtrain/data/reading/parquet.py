@@ -1,5 +1,6 @@
 """Read a Parquet file, or a folder of them, in chunks."""
 
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,13 +14,13 @@ from imbtrain.data.options import FileOptions
 from imbtrain.data.reading.frames import from_arrow
 from imbtrain.data.table import CHUNK_CELLS, Table, check_names
 
-_ENDINGS = {".parquet", ".pq"}
+_ENDING = re.compile(r".\.(parquet|pq)(\.|$)", re.IGNORECASE)
 
 
 def is_parquet(path: str | Path) -> bool:
     file = Path(path).expanduser()
-    files = file.rglob("*") if file.is_dir() else [file]
-    return any(not _ENDINGS.isdisjoint(map(str.lower, each.suffixes)) for each in files)
+    inner = (name for _, folders, files in os.walk(file) for name in folders + files)
+    return any(map(_ENDING.search, inner if file.is_dir() else [file.name]))
 
 
 def count_cells(file: Path) -> int:

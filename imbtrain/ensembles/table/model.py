@@ -14,7 +14,7 @@ from imbtrain.ensembles.schedule import MAX_STEPS, Schedule
 from imbtrain.ensembles.table.forest import Forest
 from imbtrain.ensembles.table.networks import TableNetworks
 from imbtrain.samplers import BalancedSampler
-from imbtrain.training.rows import Features, chunk_rows
+from imbtrain.training.rows import chunk_rows
 
 _POWER = 0.5  # classes are drawn by the square roots of their sizes
 _SAMPLE_ROWS = 4096
@@ -66,7 +66,7 @@ class TableModel(Ensemble):
 
     def _fit(self, fit: CrossFit) -> Tensor:
         rows, networks = fit.rows, self.stages[0]
-        self._check_width(rows.x)
+        self._check_width(rows.x, self.in_features)
         tree_logits, importances = self.forest.fit(fit)
 
         sampler = BalancedSampler(rows.y, _POWER, _SAMPLE_ROWS, seed=self.seed, num_replicas=1)
@@ -94,15 +94,8 @@ class TableModel(Ensemble):
             return list(threads.map(torch.no_grad()(self._log_probabilities), x.split(size)))
 
     def _fold_logits(self, x: Tensor) -> Tensor:
-        self._check_width(x)
+        self._check_width(x, self.in_features)
         return self.blend(torch.stack([self.stages[0](x)[0], self.forest(x)]))
-
-    def _check_width(self, x: Features) -> None:
-        if x.shape[1:] != (self.in_features,):
-            raise ValueError(
-                f"x has rows of shape {tuple(x.shape[1:])}, but in_features={self.in_features}. "
-                "Pass that many columns."
-            )
 
 
 def enough_folds(counts: Sequence[int]) -> int:

@@ -21,7 +21,8 @@ def column_importance(run: Scorer, rows: Labelled) -> dict[str, float]:
     encoder, labels = run.schema.encoder, rows.labels
     places = encoder.places()
     present = np.unique(labels)
-    if not places or len(present) < 2:
+    is_one_content = list(places) == list(encoder.contents.kinds)[:1]
+    if not places or is_one_content or len(present) < 2:
         return {}
     budget = min(_SCORED_ROWS // min(len(places), _MOST_COLUMNS), _MOST_ROWS)
     each, rng = max(budget // len(present), 1), np.random.default_rng(0)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from imbtrain.data.drift import drifted
-from imbtrain.data.labelled import Labelled, time_values, unlabelled_note
+from imbtrain.data.labelled import Labelled, time_values
 from imbtrain.data.leaks.copies import row_hashes
 from imbtrain.data.schema import Schema
 from imbtrain.data.splits import Splits
@@ -33,10 +33,9 @@ def on_rows(run: Scorer, rows: Labelled, unknown: Counter[str] | None = None) ->
 def on_table(run: Scorer, table: Table, allow_seen: bool) -> tuple[Evaluation, Labelled, list[str]]:
     """The evaluation on a further table's labelled rows, those rows, and notes on them."""
     schema = run.schema
-    rows = Labelled.of(table, schema.classes, schema.options)
+    (rows, notes), unknown = schema.labelled(table), Counter[str]()
     if not len(rows):
         raise ValueError(f"{table.source} has no labels. Use imbtrain predict to score it.")
-    notes, unknown = unlabelled_note(len(table) - len(rows)), Counter[str]()
     rows.table = schema.encoder.with_numbers_read(rows.table)
     if run.memory.seen.occur_in(row_hashes(schema.encoder, rows.table)):
         notes.append("The model was trained on some of these rows, so the figures are too good.")

@@ -71,7 +71,8 @@ def reasons(
     ranks = (-moves.to_numpy()).argsort(1, kind="stable").argsort(1)
     for column, name in enumerate(moves):
         shown = np.flatnonzero((ranks[:, column] < count) & (moves[name] > 0))
-        values = rows.column(name, "a feature").cells.iloc[shown] if rows.has(name) else None
+        has_value = rows.has(name) and name not in run.schema.encoder.contents.kinds
+        values = rows.column(name, "a feature").cells.iloc[shown] if has_value else None
         words = name if values is None else [_reason(name, value) for value in values]
         cells[flagged[shown], ranks[shown, column]] = words
     return {f"reason_{i + 1}": pd.array(cells[:, i], "string") for i in range(count)}
