@@ -130,3 +130,14 @@ def test_make_tables(run):
     run("make_tables")
     assert pd.read_csv("data/diabetes.csv").progression.value_counts(normalize=True).min() < 0.11
     assert pd.read_csv("data/digits.csv").digit.nunique() == 3
+
+
+def test_route_tickets(run):
+    run("make_tables")
+    shown = run("route_tickets")
+    assert shown["Chance of fraud for the thief"] > 5 * shown["Chance of fraud for the courier"]
+
+
+def test_sort_photos(run):
+    run("make_tables")
+    assert run("sort_photos")["Balanced accuracy"] > 0.8

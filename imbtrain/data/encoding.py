@@ -165,8 +165,8 @@ class Encoder:
                 if feature.is_category:
                     gaps[feature.name] = int((~is_known | column.is_missing).sum())
         if self.contents.kinds:
-            matrix, own = np.zeros((len(table), self.width), np.float32), matrix
-            matrix[:, :start] = own
+            matrix, ordinary = np.zeros((len(table), self.width), np.float32), matrix
+            matrix[:, :start] = ordinary
             gaps |= self.contents.encode(table, matrix[:, start:])
         if unknown is not None:
             unknown.update(gaps)

@@ -67,6 +67,8 @@ class Splits:
                 )
         self.train = schema.rows(tables.train, is_training=True)
         self.val: Rows | None = None if tables.val is None else schema.rows(tables.val)
+        if schema.encoder.contents.named("image"):
+            self.test  # noqa: B018 (a file that is cut short must stop the run before it trains)
 
     @cached_property
     def test(self) -> Rows | None:
@@ -104,7 +106,8 @@ class Splits:
         hashes, is_seen = row_hashes(schema.encoder, rows.table), np.zeros(len(rows), bool)
         if schema.encoder.contents.kinds and not options.independent:
             keys, known_keys = (
-                content_keys(schema.encoder, table) for table in (rows.table, train)
+                content_keys(schema.encoder, own.table, own.labels)
+                for own in (rows, self.tables.whole)
             )
             is_seen = np.isin(keys, known_keys) & (keys > 0)
         elif self.seen.occur_in(hashes):

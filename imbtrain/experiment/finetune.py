@@ -46,7 +46,7 @@ class FineTuning(nn.Module):
         self.columns = torch.cat([rows.x[:, : encoder.table_width] for rows in parts[1]])
         self.encoders: Any = nn.ModuleDict({kind: own.network() for kind, own in embedders.items()})
         self.adapters: Any = nn.ModuleDict(
-            {kind: Adapters(own.network) for kind, own in self.encoders.items()}
+            {kind: Adapters(self.encoders[kind].network) for kind in embedders}
         )
         self.head = head
 
@@ -64,7 +64,11 @@ class FineTuning(nn.Module):
             )
             for name in self.values
         ]
-        return self.head(torch.cat([moved_like(self.columns[rows], like), *embeddings], 1))
+        x = torch.cat([moved_like(self.columns[rows], like), *embeddings], 1)
+        if self.training and torch.distributed.is_initialized():
+            # DDP wants a gradient for every weight, and empty cells or an unused layer give none.
+            x = x + 0 * sum(weight.sum() for weight in self.adapters.parameters())
+        return self.head(x)
 
     def contents(self) -> Contents:
         """The columns with their encoders as they now are."""
@@ -81,8 +85,7 @@ class FineTuning(nn.Module):
         )
         zeros = like.new_zeros(len(rows), self.frozen.widths[name])
         if not (filled := [place for place, value in enumerate(values) if value]):
-            # Every rank must give every adapter a gradient.
-            return zeros + 0 * sum(weight.sum() for weight in self.adapters.parameters())
+            return zeros
         vectors = encoder(encoder.batches([values[place] for place in filled]))
         return zeros.index_copy(0, torch.tensor(filled, device=like.device), vectors.to(like))
 

@@ -19,8 +19,15 @@ from imbtrain.data.options import CostOptions, DataOptions
 from imbtrain.data.schema import Schema
 from imbtrain.experiment.evaluation.figures import Evaluation
 from imbtrain.experiment.fit import Fit
-from imbtrain.experiment.own_loaders import class_names, drawn_counts, training_labels, with_sampler
+from imbtrain.experiment.own_loaders import (
+    class_names,
+    drawn_counts,
+    listed_labels,
+    read_labels,
+    with_sampler,
+)
 from imbtrain.experiment.run import Run
+from imbtrain.seeding import seeded_globally
 from imbtrain.training.rows import Rows
 
 
@@ -32,11 +39,15 @@ def fit_on_datamodule(
         raise ValueError("A resampler needs a table, not a datamodule. Use a sampler.")
     if not isinstance(data, LightningDataModule):
         raise ValueError(f"datamodule gave a {type(data).__name__}. Name a LightningDataModule.")
+    # setup runs for each stage, and a random split in it must fall the same way each time.
+    data.setup = seeded_globally(fit.seed)(data.setup)  # type: ignore[method-assign]
     data.prepare_data()
     data.setup("fit")
     loader = data.train_dataloader()
-    labels = training_labels(loader)
-    schema = _schema(data, loader, labels, cost_options)
+    labels, names = listed_labels(loader)
+    if labels is None and fit.method.named("sampler", "loss"):
+        labels = read_labels(loader)
+    schema = _schema(data, labels, names, cost_options)
     costs = schema.costs.matrix()
     with fit.new_run(schema) as run:
         if fit.method.sampler:
@@ -67,20 +78,15 @@ def fit_on_datamodule(
 
 
 def _schema(
-    data: LightningDataModule, loader: Any, train: Tensor | None, costs: CostOptions
+    data: LightningDataModule, train: Tensor | None, names: list[str], costs: CostOptions
 ) -> Schema:
-    """Classes with the shares that the validation data has."""
+    """Classes with the shares that the validation data has, and their names if those fit."""
     parts = [batch_labels(batch).flatten() for batch in data.val_dataloader()]
-    labels, names = torch.cat(parts).double(), class_names(data, loader)
-    counts = torch.zeros(0) if train is None else train.bincount()
-    width = max(len(names), getattr(data, "num_classes", 2), len(counts))
+    labels, names = torch.cat(parts).double(), class_names(data) or names
+    width = max(getattr(data, "num_classes", 2), 0 if train is None else int(train.max()) + 1)
     shares = as_labels(labels[labels != IGNORE_INDEX]).bincount(minlength=width)
-    if names and not len(names) == len(set(names)) == len(shares):
-        raise ValueError(
-            f"The datamodule names the classes {names[:30]}, but its labels run to "
-            f"{len(shares) - 1}. Give each class one name of its own."
-        )
-    classes = Classes(names or [str(label) for label in range(len(shares))])
+    are_fitting = len(names) == len(set(names)) == len(shares)
+    classes = Classes(names if are_fitting else [str(label) for label in range(len(shares))])
     spec = CostSpec.fit(costs, classes, shares)
     plain_actions, rates = (
         spec.plain_actions(classes, spec.matrix()),

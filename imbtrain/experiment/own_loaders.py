@@ -1,7 +1,9 @@
 """Learn the labels and classes behind a user's own loader, and put a sampler into it."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -25,6 +27,7 @@ _KEPT = (
     "prefetch_factor",
     "persistent_workers",
 )
+_CHECKED_ROWS = 32
 _PLAIN = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
 
 
@@ -36,41 +39,47 @@ def _is_indexed(loader: Any) -> bool:
     )
 
 
-def training_labels(loader: Any) -> Tensor | None:
-    """Each row's class index, if rows are read by index and have one each."""
+def read_labels(loader: Any, rows: Sequence[int] | None = None) -> Tensor | None:
+    """The class index of each row, or of some, if rows are read by index and have one each."""
     if not _is_indexed(loader):
         return None
-    labels = _listed(loader.dataset)
-    if labels is None:
-        options = {name: getattr(loader, name) for name in _KEPT} | {"drop_last": False}
-        with torch.random.fork_rng(devices=[]):
-            batches = DataLoader(loader.dataset, loader.batch_size, **options)
-            labels = torch.cat([batch_labels(batch) for batch in batches])
-    labels = labels.squeeze(1) if labels.ndim == 2 else labels
-    is_one_each = labels.ndim == 1 and bool(((labels % 1 == 0) & (labels >= 0)).all())
-    return labels.long() if is_one_each else None
+    labels, workers = [], loader.num_workers if rows is None else 0
+    # One at a time, since a collate_fn may sort its batch.
+    singly = data.DataLoader(
+        loader.dataset, 1, sampler=rows, num_workers=workers, collate_fn=loader.collate_fn
+    )
+    with torch.random.fork_rng(devices=[]):
+        for own in map(batch_labels, singly):
+            if own.numel() != 1 or own < 0 or own % 1:
+                return None
+            labels.append(int(own))
+    return torch.tensor(labels)
 
 
-def _listed(dataset: Any) -> Tensor | None:
-    """The ``targets`` that torchvision's data sets have, which saves decoding every image."""
-    if type(dataset) is data.Subset:
-        inner = _listed(dataset.dataset)
-        return None if inner is None else inner[torch.as_tensor(dataset.indices)]
-    if not hasattr(dataset, "targets") or getattr(dataset, "target_transform", True) is not None:
-        return None
-    return torch.as_tensor(dataset.targets)
+def listed_labels(loader: Any) -> tuple[Tensor | None, list[str]]:
+    """The ``targets`` and ``classes`` that torchvision's sets have, if the rows bear them out."""
+    if not _is_indexed(loader):
+        return None, []
+    dataset, rows = loader.dataset, torch.arange(len(loader.dataset))
+    while type(dataset) is data.Subset:
+        dataset, rows = dataset.dataset, torch.as_tensor(dataset.indices)[rows]
+    if not hasattr(dataset, "targets"):
+        return None, class_names(dataset)
+    targets = np.asarray(dataset.targets)
+    if targets.shape != (len(dataset),) or targets.dtype.kind not in "biu":
+        return None, []
+    labels = torch.from_numpy(targets).long()[rows]
+    firsts = np.unique(labels, return_index=True)[1][:_CHECKED_ROWS]
+    checked = [*firsts.tolist(), *range(0, len(rows), 1 + len(rows) // _CHECKED_ROWS)]
+    found = read_labels(loader, checked)
+    is_true = found is not None and found.equal(labels[checked])
+    return (labels, class_names(dataset)) if is_true else (None, [])
 
 
-def class_names(datamodule: Any, loader: Any) -> list[str]:
-    """From ``classes`` or ``class_names``, on the datamodule or on its training set."""
-    dataset = getattr(loader, "dataset", None)
-    while isinstance(dataset, data.Subset):
-        dataset = dataset.dataset
-    is_relabelled = getattr(dataset, "target_transform", None) is not None
-    for owner in (datamodule, None if is_relabelled else dataset):
-        for name in ("classes", "class_names"):
-            if isinstance(names := getattr(owner, name, None), list | tuple):
-                return list(map(str, names))
+def class_names(owner: Any) -> list[str]:
+    for name in ("classes", "class_names"):
+        if isinstance(names := getattr(owner, name, None), list | tuple):
+            return list(map(str, names))
     return []
 
 
@@ -91,8 +100,8 @@ def with_sampler(
     sampler = build(component, "sampler", supplied | {"seed": seed}, classes)
     if not isinstance(sampler, data.Sampler):
         raise ValueError(f"sampler gave a {type(sampler).__name__}. Name one such as UnderSampler.")
-    is_mined = isinstance(sampler, HardNegativeSampler)
-    dataset = sampler.wrap(loader.dataset) if is_mined else loader.dataset
+    dataset = loader.dataset
+    dataset = sampler.wrap(dataset) if isinstance(sampler, HardNegativeSampler) else dataset
     options = {name: getattr(loader, name) for name in _KEPT}
     return DataLoader(dataset, loader.batch_size, sampler=sampler, **options)
 

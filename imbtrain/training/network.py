@@ -58,7 +58,10 @@ def fit_network(
     options, callbacks = dict(options), list(options["callbacks"])
     if options.keys().isdisjoint(("max_steps", "max_epochs")):
         options["max_steps"] = MAX_STEPS
-    sampler = getattr(data.get("train_dataloaders"), "sampler", None)
+    loader = (
+        data["datamodule"].train_dataloader() if "datamodule" in data else data["train_dataloaders"]
+    )
+    sampler = getattr(loader, "sampler", None)
     mines = isinstance(getattr(sampler, "undersampler", sampler), HardNegativeSampler)
     if mines and not any(isinstance(callback, RefreshSampler) for callback in callbacks):
         callbacks.append(RefreshSampler())

@@ -122,3 +122,13 @@ def test_other_languages_are_told_from_english(text):
 @pytest.mark.parametrize("name", ["sms_spam", "text/banking77", "text/goemotions", "text/ohsumed"])
 def test_real_english_is_english(name):
     assert is_english(pd.read_parquet(shared_file(f"{name}.parquet")).text[::20].tolist())
+
+
+def test_deep_pictures_that_are_nearly_equal_stay_so(tmp_path):
+    for peak in (255, 4095):
+        for own in (peak, peak + 1):
+            Image.fromarray(np.linspace(0, own, 64).reshape(8, 8).astype(np.uint16)).save(
+                tmp_path / f"{own}.png"
+            )
+        first, second = (read_pixels(str(tmp_path / f"{own}.png"), 8) for own in (peak, peak + 1))
+        assert abs(first.astype(int) - second).max() <= 5

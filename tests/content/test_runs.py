@@ -67,13 +67,33 @@ def test_a_broken_photo_stops_the_run_or_is_skipped(imbtrain, photos, image_enco
     assert scored.loc["sound/zzz.png"].isna().all()
 
 
+def test_a_test_image_that_is_cut_short_stops_the_run_before_it_trains(
+    imbtrain, photos, image_encoder, tmp_path, monkeypatch
+):
+    photos(tmp_path / "train")
+    photos(tmp_path / "test", (3, 3, 3), seed=1)
+    Path("test/rust/cut.png").write_bytes(Path("test/rust/000.png").read_bytes()[:200])
+    monkeypatch.delattr("imbtrain.experiment.fit.Fit.measured")
+    with pytest.raises(ValueError, match=r"cut\.png"):
+        imbtrain(f"fit --data.path train --data.test_path test --encoder {image_encoder}")
+
+
+def test_a_mass_mailing_is_one_group_and_a_placeholder_is_none(tickets):
+    table = tickets(1000).assign(size=np.random.default_rng(0).normal(size=1000))
+    table.loc[:29, ["body", "team"]] = ["the server is down " * 5, "outage"]
+    table.loc[30:129, "body"] = "no text was given with this ticket, which was opened by telephone"
+    options = DataOptions(target="team", text="body")
+    groups = Source.read(table, options, CostOptions(), 0, EncoderOptions("ngrams")).all.groups
+    assert (len(set(groups[:30])), len(set(groups[30:130]))) == (1, 100)
+
+
 def test_a_folder_of_splits_is_no_folder_of_classes(imbtrain, photos, tmp_path):
-    for split in ("train", "test"):
+    for split in ("seg_train", "seg_test", "extra"):
         photos(tmp_path / "set" / split, (2, 2, 2))
     with pytest.raises(ValueError, match="are splits and not classes"):
         imbtrain("fit --data.path set")
     with pytest.raises(ValueError, match="fewer than two subfolders"):
-        imbtrain("fit --data.path set/train/rust")
+        imbtrain("fit --data.path set/extra/rust")
 
 
 def test_a_table_of_text_alone_and_its_mistakes(imbtrain, tickets, text_encoder):

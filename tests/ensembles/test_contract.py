@@ -21,6 +21,8 @@ def build(name, features=6, classes=2, dropout=0.0, **options):
     options = {"seed": 0, "steps": 60} | options
     if name == "TableModel":
         return TableModel(features, classes, **{"folds": 4} | options)
+    if name == "EmbeddingHead":
+        return ensembles.EmbeddingHead(features, classes, **{"folds": 4} | options)
     network = partial(MLP, features, classes, (16,), dropout)
     kind = {
         "Bagging": partial(Bagging, members=4),
@@ -32,7 +34,15 @@ def build(name, features=6, classes=2, dropout=0.0, **options):
     return kind(network, classes, **{"lr": 0.02} | options)
 
 
-NAMES = ["TableModel", "Bagging", "SMOTE bagging", "RUSBoost", "AdaOUBoost", "Stacking"]
+NAMES = [
+    "TableModel",
+    "EmbeddingHead",
+    "Bagging",
+    "SMOTE bagging",
+    "RUSBoost",
+    "AdaOUBoost",
+    "Stacking",
+]
 each = pytest.mark.parametrize("name", NAMES)
 
 

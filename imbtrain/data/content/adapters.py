@@ -22,8 +22,8 @@ class _Adapter(nn.Module):
         if isinstance(layer, nn.Linear):
             self.down, self.up = nn.Linear(inputs, RANK, False), nn.Linear(RANK, outputs, False)
         else:
-            shape: Any = layer.kernel_size, layer.stride, layer.padding, layer.dilation
-            self.down = nn.Conv2d(inputs, RANK, *shape, bias=False)
+            names = ("kernel_size", "stride", "padding", "dilation", "padding_mode")
+            self.down = nn.Conv2d(inputs, RANK, bias=False, **{n: getattr(layer, n) for n in names})
             self.up = nn.Conv2d(RANK, outputs, 1, bias=False)
         nn.init.zeros_(self.up.weight)
         layer.register_forward_hook(self._added)
@@ -61,4 +61,4 @@ def merge(network: nn.Module, factors: Mapping[str, Tensor]) -> None:
     """Add the changes to the weights themselves, so that they cost nothing to run."""
     for name in {key.rpartition(".")[0] for key in factors}:
         weight = network.get_parameter(f"{name}.weight")
-        weight += (factors[f"{name}.up"] @ factors[f"{name}.down"]).view_as(weight)
+        weight.add_((factors[f"{name}.up"] @ factors[f"{name}.down"]).view_as(weight))

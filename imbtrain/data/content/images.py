@@ -18,7 +18,10 @@ _ENDINGS = "jpg jpeg jpe jfif png bmp gif tif tiff webp ppm pgm pbm jp2"
 # These cannot be read, but to pass over them would lose rows in silence.
 _UNREAD_ENDINGS = "heic heif avif dcm svg psd dng cr2 nef arw"
 ENDINGS = tuple(f".{ending}" for ending in f"{_ENDINGS} {_UNREAD_ENDINGS}".split())
-_WHITES = (1, 2**8 - 1, 2**12 - 1, 2**16 - 1)
+# A deep picture's greatest value, and what is then white. Files do not say how many of their bits
+# are in use. There are no jumps, so that like pictures stay alike.
+_PEAKS = (1, 2**6, 2**8 - 1, 2**10, 2**12 - 1, 2**14)
+_WHITES = (1, 2**8 - 1, 2**8 - 1, 2**12 - 1, 2**12 - 1, 2**16 - 1)
 
 
 class BrokenImageError(ValueError):
@@ -82,7 +85,7 @@ def _in_rgb(image: Image.Image) -> Image.Image:
     if image.mode[0] in "IF":  # Pillow would clip these at 255
         values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
         values = values - min(values.min(), 0)
-        white = next((white for white in _WHITES if values.max() <= white), values.max())
+        white = max(np.interp(values.max(), _PEAKS, _WHITES), values.max())
         image = Image.fromarray((values * (255 / white)).round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -17,6 +17,7 @@ _CHANCE = 0.05
 _LEAST_DISTINCT = 10  # rows of the rare classes; fewer are a table's categories
 _LEAST_SHARE = 0.02  # of the rare rows, or of the common ones, for copies to move a figure
 _MANY_REPEATS = 3
+_LONG_TEXT = 60  # letters
 _OUTSIZED = 20  # times the usual count, as a row of defaults has
 
 
@@ -44,7 +45,7 @@ def find_copies(
     such repeats tend to share their label.
     """
     if encoder.contents.kinds:
-        return _groups_of(content_keys(encoder, table))
+        return _groups_of(content_keys(encoder, table, labels))
     _, firsts, pattern, counts = np.unique(row_hashes(encoder, table), True, True, True)
     if len(counts) == len(labels):
         return None
@@ -75,18 +76,24 @@ def find_copies(
     return np.where(copies, firsts[pattern], np.arange(len(labels)))
 
 
-def content_keys(encoder: Encoder, table: Table) -> NDArray[np.uint64]:
-    """Equal for rows with the same images or, if there are none, the same text and features.
+def content_keys(encoder: Encoder, table: Table, labels: NDArray[np.int64]) -> NDArray[np.uint64]:
+    """Equal for rows with the same images, the same long text, or the same text and features.
 
-    Those do not meet by chance. It is 0 for empty content, and for a common placeholder.
+    Those do not meet by chance. It is 0 for empty content, and for a placeholder: what many rows
+    have, unless nearly all of them are rare.
     """
     contents = encoder.contents
     images = contents.named("image")
     keys = contents.hashes(table, images or list(contents.kinds))
-    if not images:
-        keys = np.where(keys > 0, row_hashes(encoder, table), keys)
+    if not images and encoder.features:
+        letters = np.sum(
+            [list(map(len, contents.items(table, name).values)) for name in contents.kinds], 0
+        )
+        keys = np.where((letters > 0) & (letters < _LONG_TEXT), row_hashes(encoder, table), keys)
     _, pattern, counts = np.unique(keys, return_inverse=True, return_counts=True)
-    return keys * (counts[pattern] <= max(_OUTSIZED, _LEAST_SHARE * len(keys)))
+    rare = np.bincount(pattern, labels != np.bincount(labels).argmax())
+    is_placeholder = (counts > max(_OUTSIZED, _LEAST_SHARE * len(keys))) & (rare < 0.9 * counts)
+    return keys * ~is_placeholder[pattern]
 
 
 def _groups_of(keys: NDArray[np.uint64]) -> NDArray[np.intp] | None:

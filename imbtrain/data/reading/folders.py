@@ -1,6 +1,7 @@
 """Read a folder of images as a table: each file, and the subfolder that names its class."""
 
 import os
+import re
 import warnings
 from collections import Counter
 from dataclasses import replace
@@ -15,14 +16,14 @@ from imbtrain.data.table import Table
 
 FILE, TARGET = "file", "target"
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
-_USUAL_STRAYS = {".db", ".ini", ".txt", ".md", ".json", ".csv", ".xml", ".yaml", ".xmp", ".aae", ""}
+_USUAL_STRAYS = {".db", ".ini", ".txt", ".md", ".json", ".csv", ".xml", ".yaml", ".xmp", ".aae"}
 
 
 def is_image_folder(path: object) -> bool:
     """Whether it is a folder, and not one of Parquet files."""
     if not isinstance(path, str | os.PathLike):
         return False
-    return Path(path).expanduser().is_dir() and not is_parquet(path)
+    return Path(path).expanduser().is_dir() and not is_parquet(Path(path))
 
 
 def read_folder(folder: Path, options: FileOptions) -> Table:
@@ -35,7 +36,7 @@ def read_folder(folder: Path, options: FileOptions) -> Table:
             if name.lower().endswith(ENDINGS):
                 files.append(prefix + name)
             elif (ending := Path(name).suffix.lower()) not in _USUAL_STRAYS:
-                others[ending] += 1
+                others[ending or "with no ending"] += 1
     if not files:
         raise ValueError(
             f"{folder} is a folder with no images and no Parquet file in it. Name the table's file."
@@ -57,7 +58,11 @@ def check_classes(table: Table) -> None:
             f"{table.source} has images in fewer than two subfolders. Give each class a subfolder, "
             "or list the files and their classes in a table and pass --data.image."
         )
-    if names <= _SPLITS:
+    nested = {file.partition("/")[0].lower() for file in table.frame[FILE] if file.count("/") > 1}
+    has_splits = all(
+        any(re.search(words, name) for name in nested) for words in ("train", "test|val")
+    )
+    if has_splits or names <= _SPLITS:
         raise ValueError(
             f"The subfolders of {table.source}, {sorted(names)}, are splits and not classes. Pass "
             "the training one as --data.path, and the test one as --data.test_path."
