@@ -22,7 +22,10 @@ def load(name):
     train, test = (table[table.split == split] for split in ("train", "test"))
     if name == "cifar100":  # as published: 500 down to 5, in the order of the classes' names
         by_class = enumerate(rows for _, rows in train.groupby("target"))
-        train = pd.concat(rows[: int(500 * 0.01 ** (index / 99))] for index, rows in by_class)
+        # At random, since the files' names group them by subspecies and the like.
+        train = pd.concat(
+            rows.sample(int(500 * 0.01 ** (index / 99)), random_state=0) for index, rows in by_class
+        )
     elif name in long_tails.TAILS:
         train = long_tails.long_tail(name, train, np.random.default_rng(0))
     test = test.groupby("target").head(100) if name == "cifar10" else test

@@ -95,7 +95,8 @@ def draw_models():
         regions[type(loss)] = trained(loss)(GRID).argmax(1)
     cheapest = it.MinExpectedCost(COSTS)
     kinds = (it.Bagging, it.RUSBoost, it.AdaOUBoost, it.Stacking)
-    for ensemble in [it.TableModel(2, 2), *(kind(lambda: it.MLP(2, 2), 2) for kind in kinds)]:
+    defaults = it.TableModel(2, 2), it.EmbeddingHead(2, 2)
+    for ensemble in [*defaults, *(kind(lambda: it.MLP(2, 2), 2) for kind in kinds)]:
         regions[type(ensemble)] = cheapest(ensemble.fit(X, Y).predict_proba(GRID))
 
     calibrated = torch.nn.Sequential(model, it.Calibrator(2).fit(model(VAL_X), VAL_Y))

@@ -48,7 +48,7 @@ class _Heads(nn.Module):
         self.centre.copy_(centres.mean(0))
         spread = self.deviations.square().mean().sqrt()
         # Rows may all lie on their classes' means.
-        least = 0.05 * dense(fit.rows.x[:_DEVIATIONS]).std(0).mean() + 1e-12
+        least = 0.05 * dense(fit.rows.x[:100]).std(0).mean() + 1e-12
         self.scale.copy_(spread.maximum(least))
         self.rows = len(fit.rows)
 

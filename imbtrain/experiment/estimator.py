@@ -184,7 +184,7 @@ class ImbalancedClassifier(ClassifierMixin, BaseEstimator):
             X: Rows, ``(N, columns)``, with any column that the costs or a budget name.
         """
         rows, run = self._aligned(X), self.run_
-        parts = run.checked_logits(run.tables(rows, self._reading), self.allow_drift)
+        parts = run.checked_logits(run.parts_of(rows, self._reading), self.allow_drift)
         actions = np.concatenate(
             [
                 run.decide(logits, run.schema.costs.matrix(table, realised=False), table).actions

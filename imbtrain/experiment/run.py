@@ -113,7 +113,7 @@ class Run(Scorer):
     ) -> Iterator[pd.DataFrame]:
         """What :meth:`predict` gives, in parts, for a file that is too large to load."""
         carry, row = [carry] if isinstance(carry, Name) else carry, 1
-        for table, logits in self.checked_logits(self.tables(path, options), allow_drift):
+        for table, logits in self.checked_logits(self.parts_of(path, options), allow_drift):
             results = self._results(table, logits, check_count(explain, "explain", 0))
             names = [*self.schema.encoder.contents.named("image") * table.is_folder, *carry]
             carried = {own: table.frame[own] for own in (table.find(n, "carry") for n in names)}
@@ -130,7 +130,7 @@ class Run(Scorer):
             # An empty row of the file gets an empty row, so that the two line up.
             yield scored if len(scored) == len(rows) else scored.reindex(rows)
 
-    def tables(self, path: TableLike, options: FileOptions | None) -> Iterable[Table]:
+    def parts_of(self, path: TableLike, options: FileOptions | None) -> Iterable[Table]:
         # Under a budget the rows compete, so it must see them together.
         reading = path, options or FileOptions()
         if isinstance(self.rule, Budget):

@@ -111,9 +111,10 @@ def test_held_out_scores_cannot_use_what_a_group_shares(name):
     # Labels are random, but a group's rows are copies: only a leak could predict them.
     generator = torch.Generator().manual_seed(0)
     groups = torch.arange(200).repeat(5)
-    x, y = torch.randn(200, 30, generator=generator)[groups], (groups < 40).long()
+    width = 300 if name == "EmbeddingHead" else 30  # enough for it to memorise
+    x, y = torch.randn(200, width, generator=generator)[groups], (groups < 40).long()
     leaky, sound = (
-        build(name, 30).fit(x, y, groups=given).held_out for given in (None, groups.numpy())
+        build(name, width).fit(x, y, groups=given).held_out for given in (None, groups.numpy())
     )
     assert average_precision_score(y, leaky.probs[:, 1]) > 0.8
     assert average_precision_score(y, sound.probs[:, 1]) < 0.35

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
 from imbtrain.data.content import hub
 from imbtrain.data.content.images import read_pixels
@@ -15,6 +16,9 @@ from imbtrain.data.content.items import Kind
 from imbtrain.devices import moved
 
 TOKENS = 256
+# The weight of a transformer's patches beside its first token. They help with small defects, and at
+# full weight they blur whole objects.
+_DETAILS = 1 / 3
 _LETTERS_A_TOKEN = 20  # generously, so that a whole book is not tokenized
 # In one pass on a CPU, which is fastest while the activations stay in its cache.
 _TOKENS_AT_ONCE, _IMAGES_AT_ONCE, _GPU_ROOM = 2048, 4, 32
@@ -84,15 +88,16 @@ class Pretrained(nn.Module):
     def _pooled(self, inputs: dict[str, Any]) -> Tensor:
         if self.kind == "text":
             states = self.network(**inputs).last_hidden_state.float()
-            parts = [(states * inputs["attention_mask"][..., None]).sum(1)]
+            vectors = (states * inputs["attention_mask"][..., None]).sum(1)
         else:
             pixels = self._normalised(inputs["pixel_values"])
             states = self.network(pixel_values=pixels, **self.options).last_hidden_state.float()
-            # A transformer's first token sums up the picture, and its patches add the details.
-            parts = (
-                [states.mean((2, 3))] if states.ndim == 4 else [states[:, 0], states[:, 1:].mean(1)]
-            )
-        return torch.cat([nn.functional.normalize(p) * p.shape[1] ** 0.5 for p in parts], 1)
+            if states.ndim == 4:
+                vectors = states.mean((2, 3))
+            else:
+                whole, details = normalize(states[:, 0]), normalize(states[:, 1:].mean(1))
+                vectors = torch.cat([whole, _DETAILS * details], 1)
+        return normalize(vectors) * vectors.shape[1] ** 0.5
 
     def _normalised(self, pixels: Tensor) -> Tensor:
         mean, deviation = (
