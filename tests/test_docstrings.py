@@ -33,6 +33,7 @@ INTERNAL = {
     "Replica.adopt_seed",
     "Replica.suggest_seed",
     "Run.checked_logits",
+    "Run.parts_of",
     "Scorer.calibrate",
     "Scorer.scarce_action",
     "Scorer.scores",
