@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from imbtrain.functional.tensors.memory import TILE, allocate, blocks, room
+from imbtrain.functional.tensors.memory import TILE, allocate, blocks
 
 _FLOAT = torch.finfo(torch.float32)
 # Squared norms below this leave room for every sum in a product.
@@ -103,13 +103,13 @@ def query_blocks(queries: int, rows: Tensor, most: int = TILE) -> Iterable[slice
     """Blocks of queries that each fill a tile against all of ``rows``, or a part of them."""
     # With many features, it takes many queries to repay reading the rows.
     least = 32 if rows.shape[1] < 64 else 128
-    size = max(least, min(most * room(rows), TILE * room(rows) // len(rows)) // 64 * 64)
+    size = max(least, min(most, TILE // len(rows)) // 64 * 64)
     return blocks(queries, size, queries * len(rows) * (rows.shape[1] + 16))
 
 
 def row_parts(queries: Tensor, rows: Tensor) -> Iterable[slice]:
     """Parts of ``rows`` that each fill a tile against one block of ``queries``."""
-    width = TILE * room(rows) // len(queries)
+    width = TILE // len(queries)
     return blocks(len(rows), width if width >= len(rows) else max(width // 512, 1) * 512)
 
 

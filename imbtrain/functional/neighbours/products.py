@@ -8,7 +8,7 @@ from torch import Tensor
 from imbtrain.functional.neighbours.bounds import DistanceBounds, middle
 from imbtrain.functional.neighbours.minima import shortlist
 from imbtrain.functional.tensors import sparse
-from imbtrain.functional.tensors.memory import BLOCK, TILE, blocks, room
+from imbtrain.functional.tensors.memory import BLOCK, TILE, blocks
 from imbtrain.functional.tensors.tables import take
 
 # Distances whose squares differ by less than this share count as tied.
@@ -22,7 +22,7 @@ def search_float32(query: Tensor, reference: Tensor, k: int) -> tuple[Tensor, Te
     bounds = DistanceBounds(reference, multiple=min(512, 2 ** (len(reference) // 32).bit_length()))
     encoded = bounds.rows if query is reference else bounds.encode(query)
     if bounds.holds_for(encoded):
-        for block in blocks(len(query), 4096 * room(query), work=len(query) * bounds.rows.numel()):
+        for block in blocks(len(query), 4096, work=len(query) * bounds.rows.numel()):
             pairs = shortlist(bounds, encoded[block], k)
             distances[block], indices[block] = _nearest_of_pairs(query[block], reference, *pairs, k)
     return distances, indices
@@ -58,7 +58,7 @@ def _lower_bounds(query: Tensor, reference: Tensor) -> Iterator[tuple[slice, Ten
     shrink = 1 - (query.shape[1] + 8) * torch.finfo(torch.float64).eps
     query_norms, norms = (_squared_norms(rows) * shrink for rows in (query, reference))
     work = 4 * len(query) * len(reference) * min(query.shape[1] + 64, 1024)
-    for block in blocks(len(query), max(TILE * room(query) // 2 // len(reference), 16), work):
+    for block in blocks(len(query), max(TILE // 2 // len(reference), 16), work):
         if reference.is_sparse:
             products = torch.from_numpy((left[block] @ right).toarray()).to(query.device)
         else:
@@ -78,8 +78,7 @@ def _nearest_of_pairs(
     indices[owner, slot] = row
     query = query.double()
     squares = distances.new_empty(len(owner))
-    size = 2**15 if query.is_sparse else BLOCK * room(query) // query.shape[1]
-    for part in blocks(len(owner), size):
+    for part in blocks(len(owner), 2**15 if query.is_sparse else BLOCK // query.shape[1]):
         steps = take(query, owner[part]).sub_(take(reference, row[part]).double())
         squares[part] = _squared_norms(steps)
     distances[owner, slot] = squares.sqrt_()

@@ -6,7 +6,7 @@ from torch import Tensor
 from imbtrain.functional.neighbours.bounds import DistanceBounds
 from imbtrain.functional.neighbours.exact import exact_distances, in_safe_range, nearest
 from imbtrain.functional.neighbours.minima import extremes
-from imbtrain.functional.tensors.memory import TILE, blocks, room
+from imbtrain.functional.tensors.memory import TILE, blocks
 from imbtrain.functional.tensors.tables import take
 
 
@@ -45,6 +45,6 @@ class MeanDistance:
         if not self.to_farthest:
             return nearest(points, self.targets, self.k)[0].mean(1)
         means = torch.empty_like(rows, dtype=torch.float64)
-        for block in blocks(len(rows), TILE * room(points) // len(self.targets)):
+        for block in blocks(len(rows), TILE // len(self.targets)):
             means[block] = exact_distances(points[block], self.targets).topk(self.k).values.mean(1)
         return means

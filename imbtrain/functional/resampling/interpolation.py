@@ -12,7 +12,7 @@ from imbtrain.functional.anchors import Anchors, Weigh, find_anchors, nearest_of
 from imbtrain.functional.resampling.columns import ColumnList, Columns
 from imbtrain.functional.resampling.resampled import Resampled
 from imbtrain.functional.tensors import sparse
-from imbtrain.functional.tensors.memory import BLOCK, allocate, blocks, room
+from imbtrain.functional.tensors.memory import BLOCK, allocate, blocks
 from imbtrain.functional.tensors.tables import (
     as_labelled,
     as_matrix,
@@ -145,7 +145,7 @@ class SyntheticRows:
         else:
             rows = allocate((len(x) + len(source), x.shape[1]), x)
             rows[: len(x)] = x
-            for block in blocks(len(source), BLOCK * room(x) // x.shape[1]):
+            for block in blocks(len(source), BLOCK // x.shape[1]):
                 rows[len(x) :][block] = make(block)
             rows = rows.view(-1, *self.row_shape)
         real = torch.arange(len(x), device=x.device)

@@ -12,15 +12,8 @@ from torch import Tensor
 BLOCK = 2**18
 # Elements in one matrix of distances, which should stay in the last-level cache.
 TILE = 2**22
-# A GPU's time goes into launches and waits unless its blocks and tiles are this much larger.
-_GPU_ROOM = 32
 # Multiplications that take some seconds on a CPU.
 _LONG_JOB = 10**12
-
-
-def room(like: Tensor) -> int:
-    """The multiple of a CPU's block or tile that suits the device of ``like``."""
-    return 1 if like.is_cpu else _GPU_ROOM
 
 
 def join(parts: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
