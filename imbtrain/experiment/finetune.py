@@ -44,10 +44,10 @@ class FineTuning(nn.Module):
             for name in self.frozen.kinds
         }
         self.columns = torch.cat([rows.x[:, : encoder.table_width] for rows in parts[1]])
-        self.encoders: Any = nn.ModuleDict({kind: own.network() for kind, own in embedders.items()})
-        self.adapters: Any = nn.ModuleDict(
-            {kind: Adapters(self.encoders[kind].network) for kind in embedders}
-        )
+        encoders = {kind: own.network() for kind, own in embedders.items()}
+        adapters = {kind: Adapters(own.network) for kind, own in encoders.items()}
+        self.encoders: Any = nn.ModuleDict({str(kind): own for kind, own in encoders.items()})
+        self.adapters: Any = nn.ModuleDict({str(kind): own for kind, own in adapters.items()})
         self.head = head
 
     @staticmethod

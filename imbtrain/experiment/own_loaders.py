@@ -62,7 +62,7 @@ def listed_labels(loader: Any) -> tuple[Tensor | None, list[str]]:
         return None, []
     dataset, rows = loader.dataset, torch.arange(len(loader.dataset))
     while type(dataset) is data.Subset:
-        dataset, rows = dataset.dataset, torch.as_tensor(dataset.indices)[rows]
+        rows, dataset = torch.as_tensor(dataset.indices)[rows], dataset.dataset
     if not hasattr(dataset, "targets"):
         return None, class_names(dataset)
     targets = np.asarray(dataset.targets)
