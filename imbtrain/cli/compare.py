@@ -9,7 +9,7 @@ from imbtrain.cli.config import CompareConfig, FitConfig
 from imbtrain.cli.fit import bias_and_variance
 from imbtrain.cli.folds import Folds, Trial
 from imbtrain.cli.formats import number, ranged
-from imbtrain.cli.mistakes import worst_mistakes
+from imbtrain.cli.mistakes import check_showable, worst_mistakes
 from imbtrain.cli.progress import say
 from imbtrain.cli.report import write_report
 from imbtrain.cli.results import described
@@ -53,6 +53,7 @@ def compare(config: CompareConfig) -> None:
     out = config.output_folder("-compare")
     with staged(out, COMPARE_FILES, config.overwrite) as stage:
         folds = Folds(config)
+        check_showable(config.show_mistakes, folds.embeds)
         if len(names := folds.schema.classes.names) == 2:
             say(f"The positive class is {names[1]!r}.")
         if config.data.test_path:
@@ -102,11 +103,9 @@ def _methods(config: CompareConfig, folds: Folds) -> dict[str, dict[str, Any]]:
     if list(folds.schema.costs.actions) != folds.schema.classes.names:
         built_in["cost-sensitive"] = {"loss": "ExpectedCostLoss"}  # it alone learns extra actions
     listed = config.methods or list(built_in)
-    if contents := folds.schema.encoder.contents.kinds:
+    if folds.embeds:
         built_in["head"] = BUILT_IN["table-model"] | {"ensemble": "EmbeddingHead"}
         listed = config.methods or _FOR_EMBEDDINGS
-    if config.show_mistakes and not contents:
-        raise ValueError("show_mistakes is for text and images, and there are none. Leave it out.")
     chosen = {PLAIN: None} | (dict.fromkeys(listed) if isinstance(listed, list) else listed)
     own = {part: getattr(config, part) for part in config.named(*METHOD_PARTS)}
     methods = {}
@@ -135,7 +134,7 @@ def _configured(config: CompareConfig, settings: dict[str, Any], folds: Folds) -
         method.patience = settings.get("patience", Method.patience)
         trainer = {k: v for k, v in (method.trainer or {}).items() if k not in VALIDATION_OPTIONS}
         method.trainer = settings.get("trainer", trainer)
-    return resolved(method, method.data, embeds=bool(folds.schema.encoder.contents.kinds))
+    return resolved(method, method.data, embeds=folds.embeds)
 
 
 def _split(folds: Folds) -> str:

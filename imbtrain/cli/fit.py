@@ -14,7 +14,7 @@ from torch import Tensor
 
 from imbtrain.cli.config import Experiment, FitConfig
 from imbtrain.cli.formats import percent
-from imbtrain.cli.mistakes import worst_mistakes
+from imbtrain.cli.mistakes import check_showable, worst_mistakes
 from imbtrain.cli.progress import say
 from imbtrain.cli.report import write_report
 from imbtrain.cli.results import described
@@ -62,12 +62,9 @@ def fit(config: FitConfig) -> None:
     out = config.output_folder()
     with staged(out, RUN_FILES, config.overwrite) as stage, _resumable(stage, config) as folder:
         source = None if config.datamodule else _source(config, is_large, streamed)
-        if isinstance(source, Source) and source.found.contents.kinds:
-            config = resolve(embeds=True)
-        elif config.show_mistakes:
-            raise ValueError(
-                "show_mistakes is for text and images, and there are none. Leave it out."
-            )
+        embeds = isinstance(source, Source) and bool(source.found.contents.kinds)
+        check_showable(config.show_mistakes, embeds)
+        config = resolve(embeds=embeds)
         training = Fit(config, config.seed, folder, [ShowSteps()])
         result = _on_table(config, training, source) if source else _on_datamodule(config, training)
         run, evaluation, figures = result

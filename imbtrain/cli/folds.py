@@ -75,13 +75,18 @@ class Folds:
         # It prices the pooled rows. Each fold trains on an encoding of its own.
         self.schema = source.schema(source.all.take(self.splits[0][0]))
 
+    @property
+    def embeds(self) -> bool:
+        return bool(self.schema.encoder.contents.kinds)
+
     def run(self, name: str, config: FitConfig, workspace: Path) -> Trial:
         parts, count = [], len(self.splits)
+        source = self.source.with_encoders(encoder_options(config))
         for index in range(count):
             file = workspace / config.fingerprint() / f"{index + 1}-of-{count}.safetensors"
             kept = file.exists()
             if not kept:
-                self._train_fold(config, index, file)
+                self._train_fold(config, source, index, file)
             parts.append(load_file(file))
             say(f"{name}: fold {index + 1} of {count}" + " (done earlier)" * kept)
         with safe_open(file, "pt") as last:
@@ -150,8 +155,7 @@ class Folds:
         with Fit(method, self.seed).new_run(self.schema) as run:
             return run, among(run, self.held, np.arange(len(self.held)), decided)
 
-    def _train_fold(self, config: FitConfig, index: int, file: Path) -> None:
-        source = self.source.with_encoders(encoder_options(config))
+    def _train_fold(self, config: FitConfig, source: Source, index: int, file: Path) -> None:
         splits = source.split(*self.splits[index], not config.ensemble)
         assert splits.tables.test
         start = time.perf_counter()

@@ -15,15 +15,17 @@ from imbtrain.experiment.evaluation.figures import Evaluation
 _COUNT, _SIDE, _LETTERS = 20, 112, 400
 
 
+def check_showable(show: bool, embeds: bool) -> None:
+    if show and not embeds:
+        raise ValueError("show_mistakes is for text and images, and there are none. Leave it out.")
+
+
 def worst_mistakes(evaluation: Evaluation, rows: Labelled | None, show: bool) -> dict[str, Any]:
     """The costliest or, with no costs, the surest. Their contents come only with ``show``."""
     schema, labels, actions = evaluation.schema, evaluation.labels, evaluation.actions
     contents = schema.encoder.contents
+    check_showable(show, bool(contents.kinds))
     if rows is None or not contents.kinds:
-        if show:
-            raise ValueError(
-                "show_mistakes is for text and images, and there are none. Leave it out."
-            )
         return {}
     lift = evaluation.scores.double()
     if evaluation.calibrated:

@@ -11,14 +11,13 @@ from imbtrain.data.content.items import Kind, kind_of
 from imbtrain.data.feature import Feature
 from imbtrain.data.id_rates import Target
 from imbtrain.data.table import Table
-from imbtrain.data.values import Column
+from imbtrain.data.values import FEW_VALUES, Column
 
 MAX_LEVELS = 64
 CONTENTS: dict[Kind, str] = {"text": "free text", "image": "the paths of images"}
 SPLIT_TIME = "the time that rows are split by"
 ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid)$)|[a-z]I[dD]$|^index$")
 _INDEX_NAME = re.compile(r"__index_level_\d+__|Unnamed: \d+(\.\d+)?")
-_FEW_VALUES = 20
 
 
 def fit_column(
@@ -54,8 +53,8 @@ def _fit_values(
     known = values[~np.isnan(values)]
     distinct = len(np.unique(known))
     # A few different words among many numbers are slips; many, as in ticket codes, are text.
-    slips = unread.nunique() <= max(_FEW_VALUES, len(known) / 20) and len(unread) < len(known)
-    if len(unread) and slips and distinct > _FEW_VALUES:
+    slips = unread.nunique() <= max(FEW_VALUES, len(known) / 20) and len(unread) < len(known)
+    if len(unread) and slips and distinct > FEW_VALUES:
         raise column.refuse(
             unread,
             "a number",
@@ -66,7 +65,7 @@ def _fit_values(
         return _fit_category(column, keep, target)
     if not keep and _counts_rows(values):
         return "an identifier"
-    return Feature.for_values(name, "number" if distinct > _FEW_VALUES else "grade", values)
+    return Feature.for_values(name, "number" if distinct > FEW_VALUES else "grade", values)
 
 
 def _fit_date(table: Table, column: Column) -> Feature | None:
@@ -92,8 +91,7 @@ def _fit_category(column: Column, keep: bool, target: Target | None) -> Feature 
     has_gaps = bool(column.keys.isna().any())
     if len(counts) + has_gaps < 2:
         return "constant"
-    seldom_repeats = len(counts) > max(_FEW_VALUES, counts.sum() / 2)
-    if seldom_repeats and not keep and not (target and target.tells_of(column.hashes)):
+    if column.seldom_repeats and not keep and not (target and target.tells_of(column.hashes)):
         return "an identifier or free text"
     levels = counts.index[: MAX_LEVELS + 1].tolist()  # the commonest first, for the encoder to cut
     return Feature(column.name, "category", marks_missing=has_gaps, levels=levels)
@@ -106,7 +104,7 @@ def _varies(values: NDArray[np.float64]) -> bool:
 
 def _counts_rows(values: NDArray[np.float64]) -> bool:
     """Distinct whole numbers that run in order or fill their range, as row numbers do."""
-    if len(values) <= _FEW_VALUES or not np.isfinite(values).all() or (values % 1).any():
+    if len(values) <= FEW_VALUES or not np.isfinite(values).all() or (values % 1).any():
         return False
     steps = np.diff(values)
     in_order = (steps > 0).all() or (steps < 0).all()

@@ -98,19 +98,17 @@ class Splits:
         """A file's rows, less the copies of training rows and those of their groups."""
         schema, options = self.schema, self.schema.options
         # Against the whole table, all of which a refit trains on.
-        (rows, notes), train = (
-            schema.labelled(schema.read_table(path, options)),
-            self.tables.whole.table,
-        )
+        train = self.tables.whole.table
+        rows, notes = schema.labelled(schema.read_table(path, options))
         schema.notes += notes
-        hashes, is_seen = row_hashes(schema.encoder, rows.table), np.zeros(len(rows), bool)
+        is_seen = np.zeros(len(rows), bool)
         if schema.encoder.contents.kinds and not options.independent:
             keys, known_keys = (
                 content_keys(schema.encoder, own.table, own.labels)
                 for own in (rows, self.tables.whole)
             )
             is_seen = np.isin(keys, known_keys) & (keys > 0)
-        elif self.seen.occur_in(hashes):
+        elif self.seen.occur_in(hashes := row_hashes(schema.encoder, rows.table)):
             is_seen = np.isin(hashes, row_hashes(schema.encoder, train))
         names = list(filter(rows.table.has, schema.group_columns))
         for name in names:

@@ -27,6 +27,7 @@ from imbtrain.data.keys import (
 )
 from imbtrain.data.options import FileOptions
 
+FEW_VALUES = 20
 # As categories these can mean something; among numbers or dates they cannot.
 NO_VALUE = ("none", "-", "--", ".", "\N{EN DASH}", "\N{EM DASH}", "#div/0!", "#value!", "#num!")
 _DATE = (
@@ -103,6 +104,12 @@ class Column:
         return np.append(hashes, _NO_HASH)[self.coded.codes]
 
     @property
+    def seldom_repeats(self) -> bool:
+        """Whether it has more than a few values, and under two cells for each."""
+        codes, names = self.coded
+        return len(names) > max(FEW_VALUES, int(np.count_nonzero(codes >= 0)) / 2)
+
+    @property
     def is_missing(self) -> NDArray[np.bool_]:
         return self.hashes == _NO_HASH
 
@@ -175,11 +182,7 @@ class Column:
 
     def days(self, day_first: bool | None, *, local: bool = False) -> NDArray[np.float64]:
         """Dates as days since 1970, in UTC or else by the ``local`` clock. NaN where missing."""
-        if (
-            isinstance(kind := self.cells.dtype, np.dtype)
-            and kind.kind == "M"
-            and not self.options.timezone
-        ):
+        if types.is_datetime64_dtype(self.cells.dtype) and not self.options.timezone:
             return _as_days(self.cells)
         is_typed = types.is_datetime64_any_dtype(self.cells)
         if not is_typed and (repeats := self.cells.duplicated()).any():  # parse each spelling once

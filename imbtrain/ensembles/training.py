@@ -116,8 +116,8 @@ class MemberTraining(LightningModule):
         else:
             losses = cross_entropy(logits.flatten(0, 1), y.flatten(), reduction="none").view_as(y)
         # Summed over the members, so that each gets the gradient that it would get alone.
-        penalty = getattr(self.live, "penalty", None)
         loss = (losses * weights).sum() / y.shape[1]
+        penalty = getattr(self.live, "penalty", None)
         return loss + penalty() if penalty else loss
 
     @torch.no_grad()

@@ -29,7 +29,7 @@ from imbtrain.experiment.evaluation.figures import Evaluation
 from imbtrain.experiment.evaluation.testing import on_test_rows
 from imbtrain.experiment.finetune import BATCH_SIZE, FineTuning, Scheduled, trainer_options
 from imbtrain.experiment.memory import background_of
-from imbtrain.experiment.method import Method, as_spec, as_specs
+from imbtrain.experiment.method import Method, Spec, as_spec, as_specs
 from imbtrain.experiment.model_spec import ModelSpec
 from imbtrain.experiment.rebalance import rebalanced
 from imbtrain.experiment.run import Run
@@ -96,13 +96,7 @@ class Fit:
             part: as_spec(component) if (component := getattr(self.method, part)) else None
             for part in ("network", "module", "ensemble")
         }
-        if parts["ensemble"] and "batch_size" in changed(schema.options):
-            parts["ensemble"]["batch_size"] = schema.options.batch_size
-        if parts["ensemble"] and find(parts["ensemble"], "ensemble") is TableModel:
-            parts["ensemble"].setdefault("folds", enough_folds(schema.counts))
-        if parts["ensemble"] and find(parts["ensemble"], "ensemble") is EmbeddingHead:
-            ordinary = schema.encoder.table_width if schema.encoder.contents.kinds else 0
-            parts["ensemble"].setdefault("table_width", ordinary)
+        parts["ensemble"] = parts["ensemble"] and _suited(parts["ensemble"], schema)
         spec = ModelSpec(
             in_features=schema.encoder.width or None,
             outputs=len(schema.costs.actions if by_action else schema.classes),
@@ -253,3 +247,15 @@ class Fit:
         options = {key: build_nested(value, "trainer") for key, value in given.items()}
         watchers = () if options.get("enable_progress_bar") else self.watchers
         return options | {"callbacks": [*callbacks, *watchers]}
+
+
+def _suited(ensemble: Spec, schema: Schema) -> Spec:
+    """``ensemble``, with the arguments that follow from the table."""
+    spec, kind, encoder = dict(ensemble), find(ensemble, "ensemble"), schema.encoder
+    if "batch_size" in changed(schema.options):
+        spec["batch_size"] = schema.options.batch_size
+    if kind is TableModel:
+        spec.setdefault("folds", enough_folds(schema.counts))
+    if kind is EmbeddingHead:
+        spec.setdefault("table_width", encoder.table_width if encoder.contents.kinds else 0)
+    return spec

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from torch.utils import data
 
 from imbtrain.batches import batch_labels
 from imbtrain.data.classes import Classes
 from imbtrain.experiment.components import build
 from imbtrain.experiment.method import Component
+from imbtrain.experiment.rebalance import class_counts, sampler_arguments
 from imbtrain.samplers import DataLoader, HardNegativeSampler
 from imbtrain.samplers.base import ShuffleSampler
 
@@ -96,8 +96,7 @@ def with_sampler(
         raise ValueError(
             "The datamodule's loader has a sampler of its own. Leave out one of the two."
         )
-    supplied = {"y": labels, "labels": labels, "weights": 1 / labels.bincount()[labels]}
-    sampler = build(component, "sampler", supplied | {"seed": seed}, classes)
+    sampler = build(component, "sampler", sampler_arguments(labels, seed), classes)
     if not isinstance(sampler, data.Sampler):
         raise ValueError(f"sampler gave a {type(sampler).__name__}. Name one such as UnderSampler.")
     dataset = loader.dataset
@@ -108,10 +107,9 @@ def with_sampler(
 
 def drawn_counts(loader: Any, labels: Tensor | None, classes: int) -> Tensor | None:
     """How many rows of each class an epoch has, if that can be told."""
-    counts = getattr(getattr(loader, "sampler", None), "class_counts", None)
-    if counts is None and labels is not None and _draws_plainly(loader):
-        counts = labels.bincount()
-    return None if counts is None else pad(counts, (0, classes - len(counts)))
+    if labels is not None and _draws_plainly(loader):
+        return labels.bincount(minlength=classes)
+    return class_counts(getattr(loader, "sampler", None), classes)
 
 
 def _draws_plainly(loader: Any) -> bool:

@@ -51,15 +51,25 @@ def rebalanced(
             numbers = numbers[resampled.source]
     counts, sampler = rows.counts(), None
     if spec:
-        supplied = {"x": rows.x, "features": rows.x, "y": rows.y, "labels": rows.y}
-        supplied |= {"weights": 1 / counts[rows.y], "seed": seed, "generator": generator}
-        sampler = build(spec, "sampler", supplied, classes)
-        if (drawn := getattr(sampler, "class_counts", None)) is not None:
-            counts = torch.nn.functional.pad(drawn, (0, len(classes) - len(drawn)))
+        supplied = {"x": rows.x, "features": rows.x, "generator": generator}
+        sampler = build(spec, "sampler", supplied | sampler_arguments(rows.y, seed), classes)
+        if (drawn := class_counts(sampler, len(classes))) is not None:
+            counts = drawn
     if numbers is not None:
         _refuse_blends(spec, isinstance(sampler, SMOTESampler))
         rows = replace(rows, x=numbers)
     return Rebalanced(rows, sampler, counts)
+
+
+def sampler_arguments(labels: Tensor, seed: int) -> dict[str, Any]:
+    """What a config's sampler is given of the labels, under each name that one may take."""
+    return {"y": labels, "labels": labels, "weights": 1 / labels.bincount()[labels], "seed": seed}
+
+
+def class_counts(sampler: Any, classes: int) -> Tensor | None:
+    """How many rows of each class it draws in an epoch, if it says."""
+    drawn = getattr(sampler, "class_counts", None)
+    return None if drawn is None else torch.nn.functional.pad(drawn, (0, classes - len(drawn)))
 
 
 def _refuse_blends(spec: Spec, blends: bool) -> None:

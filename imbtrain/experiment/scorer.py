@@ -62,10 +62,7 @@ class Scorer(nn.Module):
         Args:
             x: Rows that are already encoded, ``(N, width)``.
         """
-        size, model = (
-            chunk_rows(x, SCORING_ROWS),
-            self.model.eval() if self.model.training else self.model,
-        )
+        size, model = chunk_rows(x, SCORING_ROWS), self.model.eval()
         like = next(model.parameters(), torch.empty(0))
         batches = (moved_like(dense(x[i : i + size]), like) for i in range(0, x.shape[0], size))
         parts = [model(batch).cpu() for batch in batches]

@@ -48,14 +48,13 @@ class Contents:
 
     def skipped(self, table: Table) -> tuple[NDArray[np.bool_], list[str]]:
         """The rows that ``data.skip_broken`` leaves out, and a note on them."""
+        if not table.options.skip_broken:
+            return np.zeros(len(table), bool), []
+        if not (names := self.named("image")):
+            raise ValueError("data.skip_broken is for images, and there are none. Leave it out.")
         problems: dict[int, str] = {}
-        if table.options.skip_broken:
-            if not (names := self.named("image")):
-                raise ValueError(
-                    "data.skip_broken is for images, and there are none. Leave it out."
-                )
-            for name in names:
-                problems |= self.items(table, name).problems
+        for name in names:
+            problems |= self.items(table, name).problems
         shown = "; ".join(list(problems.values())[:5]) + " and more" * (len(problems) > 5)
         note = f"{len(problems):,} rows are skipped, since their images cannot be read: {shown}."
         return np.isin(np.arange(len(table)), list(problems)), [note] * bool(problems)

@@ -15,7 +15,6 @@ from imbtrain.data.values import Column
 
 Kind = Literal["text", "image"]
 
-_FEW_VALUES = 20
 # Several letters in a row of a script that has no spaces: Thai to Myanmar, kana and Chinese.
 _UNSPACED = "[\u0e00-\u109f\u3040-\u30ff\u4e00-\u9fff]{5}"
 
@@ -76,12 +75,10 @@ def _located(written: str, home: str) -> str:
 
 def kind_of(column: Column) -> Kind | None:
     """Whether it names image files, or holds texts that seldom repeat."""
-    if column.holds_numbers:
+    if column.holds_numbers or not column.seldom_repeats:
         return None
     names = column.coded.names
     sample = pd.Series(names[:: 1 + len(names) // 2000], dtype=object)
-    if len(names) <= max(_FEW_VALUES, np.count_nonzero(column.coded.codes >= 0) / 2):
-        return None
     if sample.str.endswith(ENDINGS).mean() > 0.9:
         return "image"
     is_prose = (sample.str.count(" ") >= 2) | sample.str.contains(_UNSPACED)

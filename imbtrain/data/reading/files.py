@@ -19,7 +19,7 @@ from scipy.sparse import csr_array
 
 from imbtrain.data.options import FileOptions, changed
 from imbtrain.data.reading.arff import is_arff, read_arff
-from imbtrain.data.reading.folders import is_image_folder, read_folder
+from imbtrain.data.reading.folders import read_folder
 from imbtrain.data.reading.frames import TableLike, as_table, from_pandas, numbered
 from imbtrain.data.reading.grids import csv_cells, opened, sheet_cells, under_header
 from imbtrain.data.reading.notation import IsParsed, with_notation
@@ -44,7 +44,8 @@ _UNREADABLE = (
 
 def check_reading(options: FileOptions, paths: Sequence[str]) -> None:
     """Refuse a setting for a kind of file that none of ``paths`` is."""
-    endings = [_endings(path) for path in paths if not (is_parquet(path) or is_image_folder(path))]
+    files = (path for path in paths if not Path(path).expanduser().is_dir())
+    endings = [_endings(file) for file in files if not is_parquet(file)]
     has_text = any(own.isdisjoint({*_WORKBOOKS, *_SVMLIGHT, ".npz"}) for own in endings)
     has_workbook = any(own & {*_WORKBOOKS, ".zip"} for own in endings)
     for name, kind, is_there in (
